@@ -1,0 +1,1 @@
+"""Timed experiments. Run each as `python -m benchmarks.NAME`."""

@@ -1,0 +1,1 @@
+"""A small table for each example model."""

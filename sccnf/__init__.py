@@ -1,0 +1,22 @@
+"""Compile a probabilistic program once, train once, and get a checked posterior for every data set."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from sccnf.errors import SccnfError
+
+if TYPE_CHECKING:
+    from sccnf.api import Guide, Model, Result, compile, compile_source, load, train
+
+__all__ = ["Guide", "Model", "Result", "SccnfError", "compile", "compile_source", "load", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, so that the compiler and `--help` never pay for importing torch.
+    if name in __all__:
+        return getattr(import_module("sccnf.api"), name)
+    raise AttributeError(f"module 'sccnf' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

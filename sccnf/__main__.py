@@ -1,0 +1,3 @@
+from sccnf.cli.main import main
+
+raise SystemExit(main())

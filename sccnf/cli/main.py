@@ -1,0 +1,36 @@
+"""The `sccnf` command. Exit status: 0 done, 1 failed, 2 bad command line."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from sccnf.errors import SccnfError
+
+# Each module has `register(commands)`, and imports the library only once its command runs.
+_COMMANDS = ("compile", "simulate", "train", "infer", "field")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="sccnf",
+        description="Write a model once, train once, and get a checked posterior for every data set.",
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name in _COMMANDS:
+        import_module(f"sccnf.cli.{name}").register(commands)
+    options = parser.parse_args(arguments)
+    try:
+        options.run(options)
+        sys.stdout.flush()
+    except SccnfError as error:
+        print(error.report(), file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # as in `sccnf ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except KeyboardInterrupt:
+        print("\ninterrupted", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,40 @@
+"""Choosing a device, and seeding its random numbers without disturbing the caller's."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from sccnf.errors import SccnfError
+
+
+def choose_device(name: str | torch.device) -> torch.device:
+    """Turn ``cpu``, ``cuda``, ``cuda:1`` or ``auto`` into a device that exists here."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, number = str(name).partition(":")
+    if kind not in ("cpu", "cuda") or not (number == "" or number.isdecimal()):
+        raise SccnfError(f"unknown device `{name}`: use cpu, cuda, cuda:N or auto")
+    if kind == "cpu":
+        return torch.device("cpu")
+    if int(number or 0) >= torch.cuda.device_count():
+        raise SccnfError(f"device `{name}` is not available: torch sees {torch.cuda.device_count()} GPUs")
+    return torch.device("cuda", int(number) if number else torch.cuda.current_device())
+
+
+@contextmanager
+def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
+    """Make all random numbers in the block a function of ``seed``; ``None`` continues the global stream.
+
+    ``Distribution.sample`` takes no generator, so the global one is borrowed and then restored.
+    """
+    if seed is None:
+        yield
+        return
+    if not 0 <= seed < 2**32:  # the CPU generator would silently drop the higher bits
+        raise SccnfError(f"the seed must be between 0 and {2**32 - 1}, not {seed}")
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(seed)
+        yield

@@ -1,0 +1,1 @@
+"""Generative field models: PFGM, PFGM++ and their relatives."""

@@ -1,0 +1,1 @@
+"""Amortized posteriors: structured flows and their KL objectives."""

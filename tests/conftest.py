@@ -1,0 +1,28 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+torch.set_num_threads(1)  # the tests run in parallel processes instead
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """The folder of published data and answers, which is not part of the project."""
+    folder = os.environ.get("SCCNF_REFERENCE")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("SCCNF_REFERENCE does not name a folder of published reference data")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    return torch.device("cuda", 0)
