@@ -1,19 +1,26 @@
 """The training loop that every flow uses."""
 
+import signal
 import sys
+import threading
 import time
-from dataclasses import dataclass, field
-from typing import Protocol
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from sccnf.cnf.solve import SolverError
 from sccnf.errors import SccnfError
+from sccnf.training.average import Average
+from sccnf.training.checkpoint import Checkpoint
 from sccnf.training.schedule import Record, Schedule
+from sccnf.training.step import Step
 
 _MAX_SKIPS_IN_A_ROW = 100
+_STEPS_BETWEEN_WAITS = 10  # how far the host may run ahead of a GPU
 
 
 class Task(Protocol):
@@ -35,6 +42,11 @@ class History:
     skipped: int = 0
     records: list[Record] = field(default_factory=list)
 
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> "History":
+        """The inverse of ``dataclasses.asdict``."""
+        return cls(**{**saved, "records": [Record(**record) for record in saved["records"]]})
+
 
 def fit(
     task: Task,
@@ -43,15 +55,31 @@ def fit(
     *,
     max_gradient_norm: float,
     progress: bool,
+    average: Average[Any] | None = None,
+    checkpoint: Checkpoint | None = None,
+    capture: bool = False,
 ) -> History:
-    """Train until the schedule ends. A batch whose gradient is not finite is counted and skipped."""
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    """Train until the schedule ends. A batch whose gradient is not finite is counted and skipped.
+
+    Args:
+        average: Updated after every step.
+        checkpoint: Written now and then, and on Ctrl-C or SIGTERM. A run that resumes from it counts the
+            steps and seconds already spent, and on a CPU takes the very steps of an unbroken run.
+        capture: On a GPU, record the loss and its gradient as a graph. The loss must suit ``Replay``, and
+            so ignore ``done``. The first step, which tunes and compiles kernels, is then off the clock.
+    """
     peak_rates = [group["lr"] for group in optimizer.param_groups]
-    history, skips_in_a_row, next_review = History(), 0, 50
-    started = time.perf_counter()
-    with _progress_bar(progress) as bar:
+    if checkpoint and average:
+        checkpoint = replace(checkpoint, parts={**checkpoint.parts, "average": average.model})
+    history = _resume(checkpoint, optimizer, schedule)
+    step = Step(task.loss, optimizer, max_gradient_norm, capture)
+    step.skipped += history.skipped
+    started, saved_at = time.perf_counter() - history.seconds, history.seconds
+    off_the_clock = history.steps + 1 if capture and step.device.type == "cuda" else None
+    with _progress_bar(progress, history.steps) as bar, _deferred_signals(checkpoint is not None) as signals:
 
         def review() -> None:
+            history.skipped = int(step.skipped)
             with torch.no_grad():
                 history.records.append(Record(history.steps, history.seconds, task.score()))
             bar.set_postfix_str(f"{task.score_name} {history.records[-1].score:.3g}", refresh=False)
@@ -59,39 +87,70 @@ def fit(
         while (done := schedule.done(history.steps, history.seconds)) < 1:
             for group, peak in zip(optimizer.param_groups, peak_rates, strict=True):
                 group["lr"] = peak * schedule.rate(history.steps, done)
-            optimizer.zero_grad()
-            if _backward(task, done, parameters, max_gradient_norm):
-                optimizer.step()
-                skips_in_a_row = 0
-            else:
-                history.skipped += 1
-                skips_in_a_row += 1
-            if skips_in_a_row == _MAX_SKIPS_IN_A_ROW:
-                raise SccnfError(f"training failed: {skips_in_a_row} batches in a row had no finite gradient")
+            step(done)
             history.steps += 1
+            if average:
+                average.update(history.steps)
+            if history.steps % _STEPS_BETWEEN_WAITS == 0:
+                _check_skips(int(step.skipped_in_a_row))
+            if history.steps == off_the_clock:
+                started = time.perf_counter() - history.seconds
             history.seconds = time.perf_counter() - started
-            if history.steps >= next_review:
-                next_review += max(50, history.steps // 8)
+            if _review_is_due(history):
                 review()
                 schedule.review(history.records)
             bar.total = max(history.steps, round(history.steps / done)) if done else None
             bar.update()
+            if checkpoint and (signals or history.seconds - saved_at >= checkpoint.every_seconds):
+                history.skipped, saved_at = int(step.skipped), history.seconds
+                checkpoint.save(optimizer, asdict(history))
+            if signals:
+                raise KeyboardInterrupt
         review()
         bar.total = history.steps
     return history
 
 
-def _backward(task: Task, done: float, parameters: list[Tensor], max_norm: float) -> bool:
-    """Leave a clipped gradient on the parameters, and say whether it is finite."""
+def _resume(checkpoint: Checkpoint | None, optimizer: torch.optim.Optimizer, schedule: Schedule) -> History:
+    saved = checkpoint.restore(optimizer) if checkpoint else None
+    history = History() if saved is None else History.from_dict(saved)
+    for count in range(len(history.records)):  # an open-ended schedule may already have set its end
+        schedule.review(history.records[: count + 1])
+    return history
+
+
+def _review_is_due(history: History) -> bool:
+    latest = history.records[-1].step if history.records else 0
+    return history.steps >= latest + max(50, latest // 8)
+
+
+def _check_skips(in_a_row: int) -> None:
+    if in_a_row >= _MAX_SKIPS_IN_A_ROW:
+        raise SccnfError(f"training failed: {in_a_row} batches in a row had no finite gradient")
+
+
+@contextmanager
+def _deferred_signals(wanted: bool) -> Iterator[list[int]]:
+    """Note a first Ctrl-C or SIGTERM instead of acting on it, as half a step is no state to save."""
+    received: list[int] = []
+    if not wanted or threading.current_thread() is not threading.main_thread():
+        yield received
+        return
+
+    def note(number: int, _: object) -> None:
+        if received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    previous = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
-        task.loss(done).backward()
-    except SolverError:
-        return False
-    return bool(torch.nn.utils.clip_grad_norm_(parameters, max_norm, foreach=True).isfinite())
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
-def _progress_bar(shown: bool) -> "tqdm[None]":
+def _progress_bar(shown: bool, steps: int) -> "tqdm[Any]":
     # A log file gets a line now and then rather than ten a second.
-    return tqdm(
-        desc="training", unit=" steps", disable=not shown, mininterval=0.2 if sys.stderr.isatty() else 10
-    )
+    interval = 0.2 if sys.stderr.isatty() else 10
+    return tqdm(desc="training", unit=" steps", initial=steps, disable=not shown, mininterval=interval)

@@ -1,0 +1,135 @@
+"""Everything that a killed training run needs to go on, in the one file format."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from sccnf.errors import SccnfError
+from sccnf.files.saved import Saved, read_saved, write_saved
+
+_KIND = "checkpoint"
+
+
+class Stateful(Protocol):
+    """A module, or anything else whose state is tensors and JSON values in dicts, lists and tuples."""
+
+    def state_dict(self) -> Mapping[str, Any]: ...
+
+    def load_state_dict(self, state: Any, /) -> object: ...
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Where and how often ``fit`` saves its progress. Call ``discard`` once the result is safely written.
+
+    ``fit`` itself covers the optimiser, the weight average, the history and the random numbers.
+
+    Attributes:
+        path: The file; see ``beside``.
+        parts: Whatever else changes during training, by name: the model, and any state of the task.
+        identity: JSON-ready facts that a resumed run must share, such as its data's hash and its options.
+        resume: Go on from the file if there is one. Otherwise an existing file is refused, not overwritten.
+        every_seconds: The most training time that a kill can cost.
+    """
+
+    path: Path
+    parts: Mapping[str, Stateful]
+    identity: Mapping[str, Any]
+    resume: bool = False
+    every_seconds: float = 30.0
+
+    @staticmethod
+    def beside(output: str | Path) -> Path:
+        return Path(f"{output}.checkpoint")
+
+    def discard(self) -> None:
+        self.path.unlink(missing_ok=True)
+
+    def save(self, optimizer: torch.optim.Optimizer, loop: Mapping[str, Any]) -> None:
+        weights = _weights(optimizer)
+        device = weights[0].device
+        state = {
+            "loop": loop,
+            "parts": {name: part.state_dict() for name, part in self.parts.items()},
+            "optimizer": [optimizer.state.get(weight, {}) for weight in weights],
+            "random": {"cpu": torch.get_rng_state()},
+        }
+        if device.type == "cuda":
+            state["random"] = {"cpu": torch.get_rng_state(), "cuda": torch.cuda.get_rng_state(device)}
+        tensors: dict[str, Tensor] = {}
+        settings = {"identity": dict(self.identity), "state": _pack(state, tensors, device)}
+        write_saved(self.path, Saved(_KIND, settings, tensors))
+
+    def restore(self, optimizer: torch.optim.Optimizer) -> dict[str, Any] | None:
+        """Put everything back as it was saved and return the loop's own state, or None on a first run."""
+        if not self.path.exists():
+            return None
+        if not self.resume:
+            raise SccnfError(
+                f"an unfinished run left {self.path}: go on with --resume, or delete that file to start again"
+            )
+        saved = read_saved(self.path, _KIND)
+        self._check_identity(saved.settings["identity"])
+        weights = _weights(optimizer)
+        device = weights[0].device
+        state = _unpack(saved.settings["state"], saved.tensors, device)
+        for name, part in self.parts.items():
+            part.load_state_dict(state["parts"][name])
+        # Not `load_state_dict`, which casts every tensor to its weight's dtype but ignores its layout.
+        for weight, entries in zip(weights, state["optimizer"], strict=True):
+            optimizer.state[weight] = {key: _laid_out_like(weight, entry) for key, entry in entries.items()}
+        torch.set_rng_state(state["random"]["cpu"].cpu())
+        if device.type == "cuda" and "cuda" in state["random"]:
+            torch.cuda.set_rng_state(state["random"]["cuda"].cpu(), device)
+        return state["loop"]
+
+    def _check_identity(self, before: Mapping[str, Any]) -> None:
+        now = json.loads(json.dumps(dict(self.identity)))
+        if changed := sorted(key for key in {*now, *before} if now.get(key) != before.get(key)):
+            raise SccnfError(
+                f"cannot resume from {self.path}: that run had other {', '.join(changed)}. "
+                "Repeat its command, or delete the file to start again"
+            )
+
+
+def _weights(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def _laid_out_like(weight: Tensor, entry: Any) -> Any:
+    """Fused optimisers pair a weight's elements with their moments by position in memory."""
+    if isinstance(entry, Tensor) and entry.shape == weight.shape:
+        return torch.empty_like(weight, dtype=entry.dtype).copy_(entry)
+    return entry
+
+
+def _pack(value: Any, tensors: dict[str, Tensor], device: torch.device) -> Any:
+    """Describe ``value`` in JSON, moving its tensors to ``tensors``."""
+    if isinstance(value, Tensor):
+        name = str(len(tensors))
+        tensors[name] = value
+        return {"tensor": name, "on_device": value.device == device}
+    if isinstance(value, Mapping):
+        return {"dict": [[key, _pack(item, tensors, device)] for key, item in value.items()]}
+    if isinstance(value, list | tuple):
+        items = [_pack(item, tensors, device) for item in value]
+        return {"tuple": items} if isinstance(value, tuple) else items
+    return value
+
+
+def _unpack(packed: Any, tensors: Mapping[str, Tensor], device: torch.device) -> Any:
+    match packed:
+        case {"tensor": name, "on_device": on_device}:
+            return tensors[name].to(device) if on_device else tensors[name]
+        case {"dict": items}:
+            return {key: _unpack(item, tensors, device) for key, item in items}
+        case {"tuple": items}:
+            return tuple(_unpack(items, tensors, device))
+        case list():
+            return [_unpack(item, tensors, device) for item in packed]
+    return packed
