@@ -1,0 +1,97 @@
+"""NaMI (Webb et al. 2018): variable elimination that takes the cheapest latent of a moving frontier.
+
+Sets of latents and of data are the bits of Python integers. Data are never joined to each other.
+"""
+
+import heapq
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+# Past this many neighbours, their costs are not refreshed: that would be cubic, and any order is faithful.
+_WIDEST_REFRESH = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Eliminated:
+    """A latent, with its neighbours at the moment of its removal: its inverse parents."""
+
+    latent: int
+    parents: tuple[int, ...]
+    data_count: int
+
+
+def to_bits(numbers: Iterable[int]) -> int:
+    listed = list(numbers)
+    if len(listed) < 32:
+        return sum({1 << number for number in listed})
+    flags = np.zeros(max(listed) - (low := min(listed)) + 1, bool)
+    flags[np.array(listed) - low] = True
+    return int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little") << low
+
+
+def members(bits: int) -> Iterator[int]:
+    while bits:
+        lowest = bits & -bits
+        yield lowest.bit_length() - 1
+        bits ^= lowest
+
+
+def eliminate(
+    neighbours: list[int], data: list[int], upstream: Sequence[Iterable[int]], phases: Sequence[Sequence[int]]
+) -> Generator[tuple[int, int], None, list[Eliminated]]:
+    """Remove the latents of each phase in turn. ``neighbours`` and ``data`` describe the moral graph.
+
+    A latent joins the frontier once all of its phase that are ``upstream`` of it are gone. Before each
+    removal this yields the edges that it is then committed to, in all and between latents, so that the
+    caller can abandon an order that has already lost.
+    """
+    between = sum(bits.bit_count() for bits in neighbours) // 2
+    edges = between + sum(bits.bit_count() for bits in data)
+
+    def fill(latent: int) -> tuple[int, int]:
+        near, seen = neighbours[latent], data[latent]
+        pairs = sum((near & ~neighbours[other]).bit_count() - 1 for other in members(near)) // 2
+        return pairs + sum((seen & ~data[other]).bit_count() for other in members(near)), pairs
+
+    removed = []
+    for phase in phases:
+        downstream: dict[int, list[int]] = {latent: [] for latent in phase}
+        waiting = dict.fromkeys(phase, 0)
+        for latent in phase:
+            for other in upstream[latent]:
+                if other in downstream:
+                    downstream[other].append(latent)
+                    waiting[latent] += 1
+        costs = {latent: fill(latent)[0] for latent in phase if not waiting[latent]}
+        frontier = sorted((cost, latent) for latent, cost in costs.items())
+        while frontier:
+            cost, latent = heapq.heappop(frontier)
+            if costs.get(latent) != cost:
+                continue  # superseded
+            del costs[latent]
+            added, pairs = fill(latent)
+            edges, between = edges + added, between + pairs
+            yield edges, between
+
+            near, changed = neighbours[latent], neighbours[latent]
+            parents = tuple(members(near))
+            for other in parents:
+                gained = near & ~neighbours[other] & ~(1 << other)
+                if len(parents) <= _WIDEST_REFRESH:
+                    for third in members(gained):  # a new edge helps whoever sees both its ends
+                        changed |= neighbours[other] & neighbours[third]
+                neighbours[other] = (neighbours[other] | gained) & ~(1 << latent)
+                data[other] |= data[latent]
+            removed.append(Eliminated(latent, parents, data[latent].bit_count()))
+            neighbours[latent] = data[latent] = 0
+
+            stale = [other for other in members(changed) if other in costs] if len(parents) <= _WIDEST_REFRESH else []
+            for other in downstream[latent]:
+                waiting[other] -= 1
+                stale += [other] * (not waiting[other])
+            for other in stale:
+                costs[other] = fill(other)[0]
+                heapq.heappush(frontier, (costs[other], other))
+    return removed
