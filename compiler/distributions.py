@@ -39,6 +39,7 @@ class Signature:
         one_of: Alternative parameters, of which exactly one is given.
         event_axes: 1 for a law over vectors, 2 for one over matrices.
         has_tails: Whether its tail probabilities are known, so that it can be truncated and censored.
+        is_open: Whether the bounds themselves are impossible.
     """
 
     parameters: Mapping[str, Domain]
@@ -49,6 +50,7 @@ class Signature:
     defaults: Mapping[str, float] = field(default_factory=dict)
     event_axes: int = 0
     has_tails: bool = True
+    is_open: bool = False
 
 
 _LOCATION_SCALE = {"loc": REAL, "scale": POSITIVE}
@@ -72,18 +74,18 @@ SIGNATURES: dict[str, Signature] = {
     "Logistic": Signature(_LOCATION_SCALE),
     "Gumbel": Signature(_LOCATION_SCALE),
     "StudentT": Signature({"df": POSITIVE, **_LOCATION_SCALE}, defaults={"loc": 0, "scale": 1}),
-    "LogNormal": Signature(_LOCATION_SCALE, low=0),
+    "LogNormal": Signature(_LOCATION_SCALE, low=0, is_open=True),
     "HalfNormal": Signature({"scale": POSITIVE}, low=0),
     "HalfCauchy": Signature({"scale": POSITIVE}, low=0),
     "Exponential": Signature({"rate": POSITIVE}, low=0),
-    "Gamma": Signature(_SHAPE_RATE, low=0),
-    "InverseGamma": Signature(_SHAPE_RATE, low=0),
-    "Chi2": Signature({"df": POSITIVE}, low=0),
-    "Weibull": Signature({"scale": POSITIVE, "concentration": POSITIVE}, low=0),
-    "Rician": Signature({"loc": NON_NEGATIVE, "scale": POSITIVE}, low=0, has_tails=False),
+    "Gamma": Signature(_SHAPE_RATE, low=0, is_open=True),
+    "InverseGamma": Signature(_SHAPE_RATE, low=0, is_open=True),
+    "Chi2": Signature({"df": POSITIVE}, low=0, is_open=True),
+    "Weibull": Signature({"scale": POSITIVE, "concentration": POSITIVE}, low=0, is_open=True),
+    "Rician": Signature({"loc": NON_NEGATIVE, "scale": POSITIVE}, low=0, has_tails=False, is_open=True),
     "Pareto": Signature({"scale": POSITIVE, "alpha": POSITIVE}, low="scale"),
     "Uniform": Signature({"low": REAL, "high": REAL}, low="low", high="high"),
-    "Beta": Signature(_TWO_SHAPES, low=0, high=1),
+    "Beta": Signature(_TWO_SHAPES, low=0, high=1, is_open=True),
     "VonMises": Signature({"loc": REAL, "concentration": POSITIVE}, low=-np.pi, high=np.pi, has_tails=False),
     "Bernoulli": Signature(_CHANCE, 0, 1, "integer", _EITHER, has_tails=False),
     "Binomial": Signature({"total_count": COUNT, **_CHANCE}, 0, "total_count", "integer", _EITHER),
@@ -96,7 +98,7 @@ SIGNATURES: dict[str, Signature] = {
     "Multinomial": Signature(
         {"total_count": COUNT, **_CHANCES}, 0, "total_count", "integer", _EITHER, event_axes=1, has_tails=False
     ),
-    "Dirichlet": Signature({"concentration": POSITIVE_VECTOR}, 0, 1, "simplex", event_axes=1, has_tails=False),
+    "Dirichlet": Signature({"concentration": POSITIVE_VECTOR}, 0, 1, "simplex", event_axes=1, has_tails=False, is_open=True),
     "MultivariateNormal": Signature(
         {"loc": VECTOR, **dict.fromkeys(_MATRICES, MATRIX)}, one_of=_MATRICES, event_axes=1, has_tails=False
     ),

@@ -150,6 +150,9 @@ def _cut(name: str, base: Law, ends: Mapping[str, Expr], span: Span) -> Law:
         end = ends.get(key)
         if isinstance(end, Constant) and np.isinf(end.value).all() and (end.value.flat[0] > 0) == (key == "high"):
             end = None
+        elif name == "Truncated" and isinstance(end, Constant) and np.isinf(end.value).any():
+            hint = "give the elements without a limit a statement of their own"
+            raise CompileError(f"`{key}` of Truncated must be finite", span, hint)
         if end is not None and base.support.kind == "integer":
             end = arrays.elementwise("ceil" if key == "low" else "floor", [end], span)
         return own if end is None else end if own is None else arrays.elementwise(tighter, [own, end], span)
@@ -159,7 +162,8 @@ def _cut(name: str, base: Law, ends: Mapping[str, Expr], span: Span) -> Law:
     _check_order(support, span)
     # A censored record may lie past its limit, so any value is possible there.
     if name == "Censored":
-        support = replace(base.support, **dict.fromkeys(ends))  # type: ignore[arg-type]
+        own = base.support
+        support = Support(own.kind, None if "low" in ends else own.low, None if "high" in ends else own.high)
     return Law(name, ends, batch, (), support, base)
 
 

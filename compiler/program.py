@@ -114,7 +114,8 @@ class Law:
     base: "Law | None" = None
 
     def operands(self) -> tuple[Expr, ...]:
-        return (*self.arguments.values(), *(self.base.operands() if self.base else ()))
+        """Everything that the law reads. Each starts with the axes of ``batch``."""
+        return (*self.arguments.values(), *self.bounds(), *(self.base.operands() if self.base else ()))
 
     def bounds(self) -> tuple[Expr, ...]:
         return tuple(bound for bound in (self.support.low, self.support.high) if bound is not None)

@@ -38,3 +38,10 @@ def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
         if device.type == "cuda":
             torch.cuda.default_generators[device.index].manual_seed(seed)
         yield
+
+
+def add_at(target: torch.Tensor, index: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """``target[index] += values`` in place, with repeats. CUDA's ``index_add_`` would not be repeatable."""
+    if target.is_cuda:
+        return target.index_put_((index,), values, accumulate=True)
+    return target.index_add_(0, index, values)

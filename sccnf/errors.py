@@ -7,3 +7,7 @@ class SccnfError(Exception):
     def report(self) -> str:
         """The message as the command line shows it."""
         return f"error: {self}"
+
+
+class SccnfWarning(UserWarning):
+    """Something about the model or the data that the user should know, though the results stand."""

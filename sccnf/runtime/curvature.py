@@ -1,0 +1,150 @@
+"""The gradient and Fisher information of a model's density, on the sparsity of its inverse.
+
+Nodes that share no factor get one colour and are nudged together, so a single batched run of the program
+with one draw for each colour yields every factor's derivatives by finite differences. That needs no
+autograd graph, and passes through ODE solvers and branches alike.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sccnf.compiler.masks import colour, padded
+from sccnf.compiler.program import Site
+from sccnf.devices import add_at
+from sccnf.runtime.functions import LAST
+from sccnf.runtime.instance import Instance, Term, impossible_if_undefined
+from sccnf.runtime.multivariate import MultivariateNormal
+from sccnf.runtime.precision import Pattern
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The nodes in a site's factors: a row for each factor, or one for all, padded with a spare node."""
+
+    nodes: Tensor
+    colours: Tensor
+    entries: Tensor
+
+
+@dataclass(frozen=True)
+class Spread:
+    """A latent site whose scale depends on other latents: its residuals' and log scale's derivatives."""
+
+    layout: Layout
+    residual: Tensor
+    log_scale: Tensor
+    scale: Tensor
+
+
+@dataclass(frozen=True)
+class Local:
+    """The density around one point for each data set."""
+
+    log_prob: Tensor
+    gradient: Tensor
+    precision: Tensor
+    spreads: dict[Site, Spread]
+
+
+class Curvature:
+    def __init__(self, instance: Instance) -> None:
+        mask, tensor = instance.mask, instance.store.tensor
+        self.instance, self.pattern = instance, Pattern(mask, instance.store)
+        colours = colour(mask.parents)
+        self.colours = int(colours.max()) + 1
+        self._nudged = tensor(colours[:, None] == np.arange(-1, self.colours))[..., None]
+        self._layouts = {}
+        for site in instance.laws:
+            scopes = [mask.node_of[sorted(scope)] for scope in instance.graph.scopes(site)]
+            nodes = padded([scope.tolist() if (scope >= 0).all() else [] for scope in scopes], len(mask))
+            if nodes.size:
+                shades = np.append(colours, 0)[nodes]
+                self._layouts[site] = Layout(tensor(nodes), tensor(shades), tensor(self.pattern.entries(nodes)))
+
+    def at(self, u: Tensor, data: Tensor, steps: Tensor) -> Local:
+        """``u`` and the finite-difference ``steps`` are (nodes, sets)."""
+        nudged = u[:, None] + self._nudged * steps[:, None]
+        terms, _ = self.instance.terms(nudged, data)
+        coordinates = self.instance.coordinates(nudged)
+        inverse_steps = torch.cat([1 / steps, torch.zeros_like(u[:1])])
+        log_prob, gradient = torch.zeros_like(u[0]), torch.zeros_like(inverse_steps)
+        precision, spreads = self.pattern.zeros(u), {}
+        for site, term in terms.items():
+            log_prob = log_prob + term.log_prob[:, 0].sum(0)
+            if (layout := self._layouts.get(site)) is None:
+                continue
+            per_step = inverse_steps[layout.nodes]
+
+            def derivative(change: Tensor, layout: Layout = layout, per_step: Tensor = per_step) -> Tensor:
+                """From (factors, parts, colours, sets) to (rows of the layout, parts, nodes in the row, sets)."""
+                change = change.nan_to_num(0, 0, 0).expand(-1, -1, self.colours, u.shape[1])
+                change = change.flatten(0, 1)[None] if len(layout.nodes) == 1 else change
+                rows = torch.arange(len(change), device=u.device)[:, None]
+                return change.transpose(1, 2)[rows, layout.colours].transpose(1, 2) * per_step[:, None]
+
+            scores = _change(term.log_prob)[:, None]
+            summed = scores.sum(0, keepdim=True) if len(layout.nodes) == 1 else scores
+            add_at(gradient, layout.nodes.flatten(), derivative(summed).flatten(0, 2))
+
+            own = None if site.is_data else self.instance.part(coordinates, site)
+            residual, log_scale, scale = _whitened_changes(site, term, own)
+            roots = [derivative(scores if residual is None else residual)]
+            if log_scale is not None:
+                roots.append(derivative(log_scale))
+                if not site.is_data and scale is not None and len(layout.nodes) == site.factors:
+                    spreads[site] = Spread(layout, roots[0][:, 0], roots[1][:, 0], scale)
+                roots[1] = roots[1] * math.sqrt(term.kernel.scale_information)
+            add_at(precision, layout.entries.flatten(), sum(map(_outer_products, roots)).flatten(0, 2))  # type: ignore[attr-defined]
+        return Local(impossible_if_undefined(log_prob), gradient[:-1], precision, spreads)
+
+
+def _change(x: Tensor) -> Tensor:
+    """From the first draw, which is not nudged, to each of the others."""
+    return x[..., 1:, :] - x[..., :1, :] if x.shape[-2] > 1 else torch.zeros_like(x)
+
+
+def _outer_products(root: Tensor) -> Tensor:
+    """Sum over the parts of (rows, parts, nodes, sets)."""
+    if root.shape[1] == 1:
+        return root[:, 0, :, None] * root[:, 0, None]
+    by_set = root.permute(0, 3, 1, 2).contiguous()
+    return (by_set.mT @ by_set).permute(0, 2, 3, 1)
+
+
+def _whitened_changes(site: Site, term: Term, own: Tensor | None) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """Changes whose squares sum to the Fisher information, as (factors, parts, colours, sets).
+
+    Returns those of the standardised residual and of the log scale, and the scale itself. Without a
+    Gaussian proxy there are none, and the outer product of the scores has to do.
+    """
+    kernel, batch = term.kernel, site.shape[: len(site.shape) - len(site.event)]
+
+    def by_factor(x: Tensor) -> Tensor:
+        x = x.expand(*batch, *x.shape[len(batch) :]).reshape(site.factors, -1, *x.shape[-2:])
+        return x if term.counted is None else torch.where(term.counted[:, None], x, 0.0)
+
+    if isinstance(kernel, MultivariateNormal):
+        base = kernel.factor[..., :1, :, :, :]
+        offset = _change(-kernel.loc if own is None else own - kernel.loc).movedim(LAST, -1)[..., None]
+        parts = [torch.linalg.solve_triangular(base, offset, upper=False)]
+        if kernel.factor.shape[-4] > 1:
+            relative = torch.linalg.solve_triangular(base, kernel.factor[..., 1:, :, :, :] - base, upper=False)
+            parts.append((relative + relative.mT) * math.sqrt(0.5))
+        shape = torch.broadcast_shapes(*(part.shape[:-2] for part in parts))
+        joined = torch.cat([part.flatten(-2).expand(*shape, -1) for part in parts], -1)
+        return by_factor(joined.movedim(-1, LAST)), None, None
+
+    proxy = kernel.proxy()
+    if own is not None and (proxy is None or type(kernel).__name__ == "Truncated"):
+        return by_factor(_change(own)), None, None  # a unit Gaussian stands for the prior
+    if proxy is None:
+        return None, None, None
+    loc, scale = proxy
+    residual = by_factor(_change(-loc if own is None else own - loc) / scale[..., :1, :])
+    if scale.shape[-2] == 1 or not kernel.scale_information:
+        return residual, None, None
+    return residual, by_factor(_change(scale) / scale[..., :1, :]), scale[..., :1, :]

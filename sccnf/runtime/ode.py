@@ -1,0 +1,87 @@
+"""The solver behind a model's `ode`: Dormand-Prince 5(4) with a step size for each row.
+
+The flow engine's solvers share their steps across a batch. Here the rows are unrelated draws, and one
+that is stiff or explodes must change neither the values nor the cost of the others.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+TOLERANCE = 1e-6
+MAX_STEPS = 2000  # besides one for each time
+
+_NODES = (1 / 5, 3 / 10, 4 / 5, 8 / 9, 1, 1)
+_WEIGHTS = (
+    (1 / 5,),
+    (3 / 40, 9 / 40),
+    (44 / 45, -56 / 15, 32 / 9),
+    (19372 / 6561, -25360 / 2187, 64448 / 6561, -212 / 729),
+    (9017 / 3168, -355 / 33, 46732 / 5247, 49 / 176, -5103 / 18656),
+    (35 / 384, 0, 500 / 1113, 125 / 192, -2187 / 6784, 11 / 84),
+)
+_ERROR = (71 / 57600, 0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1 / 40)
+
+Slope = Callable[[Tensor, Tensor, Sequence[Tensor]], Tensor]
+
+
+def solve_rows(slope: Slope, y: Tensor, times: Tensor, extras: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Solve y' = slope(t, y, extras) from t = 0. Every argument is shaped (elements, rows).
+
+    Returns:
+        The states, shaped (times, elements, rows), with NaN wherever a row did not arrive; and which rows
+        ran out of steps, as opposed to having no finite solution.
+    """
+    count, state_size, total = len(times), *y.shape
+    times, order = times.sort(0)
+    rows = torch.arange(total, device=y.device)
+    upcoming, t = torch.zeros_like(rows), y.new_zeros(total)
+    first, peak = slope(t, y, extras), y.detach().abs()
+    step = times[-1].detach() / 100
+    is_running = (times[0] >= 0) & times[-1].isfinite() & first.isfinite().all(0)
+    places, states = [rows[:0]], [y[:, :0]]
+    for _ in range(MAX_STEPS + count):
+        running = int(is_running.sum())
+        if running == 0:
+            break
+        if running < 0.7 * len(rows):
+            kept = is_running.nonzero()[:, 0]
+            rows, upcoming, t, step, y, first, peak, times, is_running, *extras = (
+                x[..., kept] for x in (rows, upcoming, t, step, y, first, peak, times, is_running, *extras)
+            )
+        goal = times.gather(0, upcoming.clamp(max=count - 1)[None])[0]
+        lands = goal - t <= step * 1.01
+        length = torch.where(lands, goal - t, step)
+        stages = [first]
+        for node, weights in zip(_NODES, _WEIGHTS, strict=True):
+            ahead = torch.addcmul(y, _combine(weights, stages), length)
+            stages.append(slope(t + node * length, ahead, extras))
+
+        with torch.no_grad():
+            size = torch.maximum(ahead.abs(), y.abs())
+            scale = size + 1e-4 * peak + 1e-9 * torch.maximum(peak, size).amax(0) + 1e-300
+            error = ((_combine(_ERROR, stages) * length).abs() / scale).amax(0).nan_to_num(math.inf) / TOLERANCE
+            accepted = is_running & (error <= 1)
+            proposed = length * (0.9 * error**-0.2).clamp(0.1, 5)
+            step = torch.where(accepted & lands, torch.maximum(proposed, step), proposed)
+            peak = torch.where(accepted, torch.maximum(peak, size), peak)
+        t = torch.where(accepted, torch.where(lands, goal, t + length), t)
+        y, first = torch.where(accepted, ahead, y), torch.where(accepted, stages[-1], first)
+        arrived = (accepted & lands).nonzero()[:, 0]
+        places.append(order[upcoming[arrived], rows[arrived]] * total + rows[arrived])
+        states.append(y[:, arrived])
+        upcoming = upcoming + (accepted & lands)
+        is_running = is_running & (upcoming < count) & (step >= 1e-14 * goal)
+
+    path = y.new_full((state_size, count * total), math.nan).index_copy(1, torch.cat(places), torch.cat(states, 1))
+    gave_up = torch.zeros(total, dtype=torch.bool, device=y.device).index_fill(0, rows[is_running], True)
+    return path.view(state_size, count, total).transpose(0, 1).contiguous(), gave_up
+
+
+def _combine(weights: Sequence[float], stages: Sequence[Tensor]) -> Tensor:
+    total = stages[0] * weights[0]
+    for weight, stage in zip(weights[1:], stages[1:], strict=True):
+        total = total.add(stage, alpha=weight) if weight else total
+    return total

@@ -1,0 +1,87 @@
+"""Summing finite discrete latents out of the density, and drawing them afterwards.
+
+Latents that never meet in a clique share a colour and take their states together. So a plate of them with
+K states each costs K runs of the program, and a Markov chain K². The tables that result are then
+eliminated along the inverse's tree.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sccnf.compiler import limits
+from sccnf.compiler.errors import CompileError
+from sccnf.compiler.inverse import Inverse
+from sccnf.compiler.masks import colour
+from sccnf.compiler.program import Constant, Site
+from sccnf.devices import add_at
+from sccnf.runtime.discrete import draw_index
+from sccnf.runtime.machine import Store
+
+
+class Summation:
+    def __init__(self, inverse: Inverse, store: Store) -> None:
+        graph, hidden = inverse.graph, inverse.hidden
+        place = {latent: k for k, latent in enumerate(hidden)}
+        self._outside = len(hidden)  # the bucket of all that holds no discrete latent
+        colours = colour(tuple(tuple(place[p] for p in inverse.parents[k] if p in place) for k in hidden))
+
+        ends = np.zeros((2, len(graph.latents)))
+        for site in graph.latents.sites:
+            for end, bound in zip(ends, site.law.bounds() if site.law and site.is_discrete else (), strict=False):
+                if isinstance(bound, Constant) and not site.event:
+                    end[graph.latents.slices[site]] = np.broadcast_to(bound.value, site.shape).ravel()
+        low, high = ends[:, hidden]
+        self._states = [int((high - low)[colours == c].max()) + 1 for c in range(colours.max() + 1)]
+        self.combinations = math.prod(self._states)
+        if self.combinations > limits.DISCRETE_STATES:
+            raise CompileError(
+                f"summing out the discrete latents takes more than {limits.DISCRETE_STATES:,} joint states",
+                graph.latents.site(hidden[-1]).span,
+                "too many of them meet in one statement, or one has too many values",
+            )
+        self._low = store.tensor(low)
+        #: The value of each discrete latent in each combination.
+        self.values = store.tensor(low[:, None] + np.indices(self._states).reshape(len(self._states), -1)[colours])
+
+        tree = np.array([place.get(inverse.tree[latent], self._outside) for latent in hidden])
+        depths, groups = [0] * (len(hidden) + 1), defaultdict(list)
+        for k, parent in enumerate(tree):
+            depths[k] = depths[parent] + 1
+            groups[depths[k], int(colours[k])].append(k)
+        self._groups = [(c, store.tensor(np.array(ks)), store.tensor(tree[ks])) for (_, c), ks in sorted(groups.items())]
+        self._buckets = {
+            site: store.tensor(np.array([place.get(latent, self._outside) for latent in buckets.tolist()]))
+            for site, buckets in inverse.buckets.items()
+        }
+
+    def tables(self, terms: Mapping[Site, Tensor], draws: int, sets: int) -> Tensor:
+        """Eliminate terms of shape (factors, combinations × draws, sets) into a table for each latent."""
+        tables = self.values.new_zeros(self._outside + 1, self.combinations * draws, sets)
+        for site, term in terms.items():
+            add_at(tables, self._buckets[site], term.expand(-1, *tables.shape[1:]))
+        tables = tables.view(-1, *self._states, draws, sets)
+        for shade, members, parents in reversed(self._groups):
+            own = tables[members].clamp(min=-1e300)  # keeps gradients finite
+            add_at(tables, parents, own.logsumexp(1 + shade, keepdim=True).expand_as(own))
+        return tables.flatten(1, -3)
+
+    def total(self, tables: Tensor) -> Tensor:
+        total = tables[self._outside, 0]
+        return total.masked_fill(total <= -1e300, -math.inf)
+
+    def draw(self, tables: Tensor) -> Tensor:
+        """Exact draws given the continuous latents, shaped (discrete latents, draws, sets)."""
+        combination = torch.zeros_like(tables[:, 0], dtype=torch.int64)
+        drawn = torch.zeros_like(tables[:-1, 0])
+        for shade, members, parents in self._groups:
+            count, stride = self._states[shade], math.prod(self._states[shade + 1 :])
+            others = combination[parents] - combination[parents] // stride % count * stride
+            options = others[:, None] + stride * torch.arange(count, device=tables.device)[:, None, None]
+            drawn[members] = draw_index(tables[members].gather(1, options), tuple(others.shape))
+            combination[members] = others + stride * drawn[members].nan_to_num(0).long()
+        return drawn + self._low[:, None, None]
