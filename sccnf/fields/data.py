@@ -54,15 +54,19 @@ def load_dataset(data: Data, labels: Labels = None, reading: Reading = Reading()
         column = None
     try:
         dataset = _read(data, reading)
+        _check_values(dataset)
         if labels is not None:
-            dataset = replace(dataset, labels=label_text(_read_labels(labels)))
+            dataset = replace(dataset, labels=label_text(_read_labels(labels, len(dataset.values))))
     except OSError as error:
         raise SccnfError(f"cannot read {error.filename}: {error.strerror or error}") from error
     if column is not None and dataset.reading.label_column is None:
         raise SccnfError(
             f"cannot find the labels `{column}`: that is neither a file nor a column of {dataset.source}"
         )
-    _check(dataset)
+    if dataset.labels is not None and len(dataset.labels) != len(dataset.values):
+        raise SccnfError(
+            f"{dataset.source} has {len(dataset.values)} rows, but there are {len(dataset.labels)} labels"
+        )
     return dataset
 
 
@@ -111,7 +115,7 @@ def _read_arrays(path: Path) -> dict[str, Array]:
     return read_numpy(path) if path.suffix.lower() in (".npy", ".npz") else {"values": read_idx(path)}
 
 
-def _read_labels(labels: Labels) -> Any:
+def _read_labels(labels: Labels, rows: int) -> Any:
     if not isinstance(labels, str | os.PathLike):
         return labels
     if Path(labels).suffix.lower() not in _TEXT_SUFFIXES:
@@ -119,10 +123,12 @@ def _read_labels(labels: Labels) -> Any:
         if len(arrays) != 1 and "labels" not in arrays:
             raise SccnfError(f"{labels} holds no array named `labels`")
         return arrays["labels"] if "labels" in arrays else arrays.popitem()[1]
-    sheet = read_sheet(Path(labels), expected=["label", "labels", "class"])
+    sheet = read_sheet(Path(labels))
     if len(sheet.columns) != 1:
         raise SccnfError(f"{labels} has {len(sheet.columns)} columns, but a file of labels has one")
-    return sheet.text(0)
+    first, *rest = texts = sheet.text(0)
+    # Above labels that are words, a header shows only by being one too many and unlike all the others.
+    return rest if sheet.names is None and len(rest) == rows and first not in rest else texts
 
 
 def _from_sheet(path: Path, reading: Reading) -> Dataset:
@@ -183,7 +189,7 @@ def _as_array(values: Any, what: str) -> Array:
         raise SccnfError(f"the rows of {what} differ in shape") from error
 
 
-def _check(dataset: Dataset) -> None:
+def _check_values(dataset: Dataset) -> None:
     source, values, names = dataset.source, dataset.values, dataset.reading.columns
     if values.dtype.kind not in "biuf":
         raise SccnfError(f"{source} holds {values.dtype.name} values, but real numbers are needed")
@@ -198,5 +204,3 @@ def _check(dataset: Dataset) -> None:
             f"row {row}, column `{names[int(rest[0])]}`" if names else f"index [{', '.join(map(str, place))}]"
         )
         raise SccnfError(f"{source}, {where}: the value is {values[place]}: fill it in or remove the row")
-    if dataset.labels is not None and len(dataset.labels) != len(values):
-        raise SccnfError(f"{source} has {len(values)} rows, but there are {len(dataset.labels)} labels")

@@ -13,7 +13,8 @@ import numpy as np
 from sccnf.errors import SccnfError
 from sccnf.files.arrays import Array
 
-MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?"})
+_MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?"})
+_NOT_FINITE = _MISSING | {"inf", "-inf"}
 _SEPARATORS = "\t;|, "  # a comma or a space may well stand inside a cell, so they come last
 _SAMPLE = 200  # lines from which the layout is judged
 _NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
@@ -62,7 +63,7 @@ class Sheet:
                 values[row] = np.nan
         if len(bad := np.flatnonzero(~np.isfinite(values))):
             cell = self.columns[column][bad[0]]
-            if cell.lower() in MISSING:
+            if cell.lower() in _MISSING:
                 raise self._bad_cell(bad[0], column, "the value is missing: fill it in or remove the row")
             hint = ": name this column with --labels, or leave it out with --columns" * (
                 len(bad) == len(values)
@@ -116,7 +117,8 @@ def _split(text: str, separator: str) -> list[Row]:
     lines = map(str.strip, io.StringIO(text)) if separator == " " else io.StringIO(text)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-    return [(line, cells) for line, cells in rows if any(cells) and not cells[0].startswith(("# ", "sep="))]
+    remarks = ("#" if separator == " " else "# ", "sep=")
+    return [(line, cells) for line, cells in rows if any(cells) and not cells[0].startswith(remarks)]
 
 
 def _separator(text: str) -> str:
@@ -145,8 +147,12 @@ def _find_header(rows: list[Row], expected: set[str]) -> tuple[list[str] | None,
     ]
 
     def is_data(cells: list[str]) -> bool:
-        filled = [cells[k] for k in numeric if k < len(cells) and cells[k].lower() not in MISSING]
-        return not numeric or (bool(filled) and all(map(_NUMBER.fullmatch, filled)))
+        """Also true of a faulty row, such as `NA,2 kg`, which must be reported rather than skipped."""
+        given = [cells[k] for k in numeric if k < len(cells) and cells[k]]
+        looks_like = _NUMBER.match if len(given) == len(numeric) else _NUMBER.fullmatch
+        return bool(given or not numeric) and all(
+            looks_like(cell) or cell.lower() in _NOT_FINITE for cell in given
+        )
 
     start = next((k for k, cells in enumerate(sample) if is_data(cells)), len(sample))
     # Above the data, a title fills few cells. Of the other rows, prefer the last that is all words.
