@@ -2,6 +2,7 @@
 
 import math
 import os
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -71,7 +72,7 @@ def load_dataset(data: Data, labels: Labels = None, reading: Reading = Reading()
 
 
 def label_text(labels: Any) -> Array:
-    """Labels as text, so that 3, 3.0 and "3" are one class."""
+    """Labels as text, so that 3, 3.0 and "3" are one class, as are two spellings of one accent."""
     array = _as_array(labels, "the labels")
     if array.ndim > 2 or (array.ndim == 2 and array.shape[1] != 1):
         raise SccnfError(f"the labels have shape {array.shape}: give one class for each row")
@@ -79,7 +80,7 @@ def label_text(labels: Any) -> Array:
     for row, label in enumerate(array.ravel().tolist()):
         if label is None or str(label) in ("nan", "<NA>"):
             raise SccnfError(f"the label of row {row} is missing")
-        text = label.decode() if isinstance(label, bytes) else str(label)
+        text = unicodedata.normalize("NFC", label.decode() if isinstance(label, bytes) else str(label))
         texts.append(text.removesuffix(".0") if text.removesuffix(".0").lstrip("-").isdecimal() else text)
     return np.array(texts, dtype=str)
 

@@ -160,5 +160,9 @@ def _override(recipe: Recipe, units: Units, **settings: float | None) -> Recipe:
 
 
 def _plateau(units: Units, rows: int) -> Plateau:
-    """Most of the loss is noise that no network removes, so small gains count. Few rows are soon learned."""
-    return Plateau(relative_gain=0.03 if units.is_image else 0.002, min_steps=min(max(rows, 300), 2000))
+    """Most of the loss is noise that no network removes, so small gains count. Few rows are soon learned.
+
+    PFGM's loss has almost no such floor in few dimensions; there the absolute ``gain`` ends training.
+    """
+    relative_gain = 0.05 if units.is_image else 0.002
+    return Plateau(gain=2e-6, relative_gain=relative_gain, min_steps=min(max(rows, 300), 2000))
