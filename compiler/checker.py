@@ -29,6 +29,7 @@ from sccnf.errors import SccnfError
 # What stands for a size or a number of groups that neither the model nor any data has given yet.
 _EXAMPLE_SIZES = (4, 8, 16, 64)
 _EXAMPLE_GROUPS = 2
+_ROLES: dict[str, Role] = {"": "latent", "observe": "observed", "noise": "noise"}
 
 
 def check(module: syntax.Module, given: Mapping[str, Floats], extent: Extent) -> Program:
@@ -51,7 +52,9 @@ def check(module: syntax.Module, given: Mapping[str, Floats], extent: Extent) ->
 
 
 class _ModelChecker(BlockChecker):
-    def __init__(self, given: Mapping[str, Floats], extent: Extent, example_size: int, unrolled: set[int]) -> None:
+    def __init__(
+        self, given: Mapping[str, Floats], extent: Extent, example_size: int, unrolled: set[int]
+    ) -> None:
         super().__init__(unrolled)
         self.given, self.extent, self.example_size = given, extent, example_size
         self.used_example = False
@@ -73,12 +76,14 @@ class _ModelChecker(BlockChecker):
             for name, meaning in self.top.names.items()
             if name in self.roles and isinstance(meaning, Binding) and isinstance(meaning.value, Variable)
         }
-        results = tuple(name for name in variables if self.roles[name] & {"latent", "report"})
-        if not any("latent" in roles for roles in self.roles.values()):
+        roles = {name: frozenset(self.roles[name]) for name in variables}
+        if not any("latent" in found for found in roles.values()):
             hint = "a model needs something to infer, such as `mu ~ Normal(0, 1)`"
             raise CompileError("the model has no latent variable", replace(module.span, end=1), hint)
         self._check_given(variables)
-        return Program(body, module.span, variables, results, self.constants, self.sizes, self.ranges, self.groupings)
+        return Program(
+            body, module.span, variables, roles, self.constants, self.sizes, self.ranges, self.groupings
+        )
 
     def _note_roles(self, body: tuple[syntax.Statement, ...]) -> None:
         """From the text, so that an array has its role even where its loop is empty."""
@@ -90,7 +95,7 @@ class _ModelChecker(BlockChecker):
             elif isinstance(node, syntax.Input) and node.target.name.text not in self.given:
                 self.roles.setdefault(node.target.name.text, set()).add("input")
             elif isinstance(node, syntax.Sample) or (isinstance(node, syntax.Assign) and node.keyword):
-                self.roles.setdefault(node.target.name.text, set()).add(node.keyword or "latent")
+                self.roles.setdefault(node.target.name.text, set()).add(_ROLES.get(node.keyword, "report"))
 
     def _check_given(self, variables: Mapping[str, Variable]) -> None:
         known = [*self.constants, *self.sizes, *self.groupings]
@@ -124,7 +129,9 @@ class _ModelChecker(BlockChecker):
             case syntax.Assign(keyword="observe"):
                 value = self.expression(node.value, scope)
                 target = self.target(node.target, value.shape, scope)
-                scope.emit(Site("observed", target, None, node.span, arrays.broadcast_to(value, target.shape)))
+                scope.emit(
+                    Site("observed", target, None, node.span, arrays.broadcast_to(value, target.shape))
+                )
             case _:
                 super().statement(node, scope)
         return None
@@ -138,12 +145,16 @@ class _ModelChecker(BlockChecker):
             value = self.given[name]
             limits.check_size(value.shape, node.span)
         elif node.value is None:
-            raise CompileError(f"`{name}` has no value", node.span, f"supply it with --set {name}=... or --const FILE")
+            raise CompileError(
+                f"`{name}` has no value", node.span, f"supply it with --set {name}=... or --const FILE"
+            )
         elif isinstance(expr := self.expression(node.value, self.top), Constant):
             value = expr.value[0]
         else:
             hint = f"write `{name} = ...` without `const` for a derived value"
-            raise CompileError("a constant cannot depend on latents, data or arrays built in loops", node.value.span, hint)
+            raise CompileError(
+                "a constant cannot depend on latents, data or arrays built in loops", node.value.span, hint
+            )
         if np.isnan(value).any():
             raise CompileError(f"`{name}` holds NaN", node.span, "a constant cannot be missing or undefined")
         self.constants[name] = value
@@ -157,7 +168,9 @@ class _ModelChecker(BlockChecker):
                 for end in (node.low, node.high)
             )
             if not 0 <= low <= high:
-                raise CompileError("this range holds no size", node.span, "write `size N in [smallest, largest]`")
+                raise CompileError(
+                    "this range holds no size", node.span, "write `size N in [smallest, largest]`"
+                )
             covered = (low, high)
         self._declare_size(node.name, covered)
 
@@ -166,7 +179,9 @@ class _ModelChecker(BlockChecker):
         if name.text in self.given:
             fixed = arrays.constant(self.given[name.text])
             if (size := int(arrays.whole_number(fixed, name.span, f"the size `{name.text}`")[0])) < 0:
-                raise CompileError(f"the size `{name.text}` is set to {size}", name.span, "it cannot be negative")
+                raise CompileError(
+                    f"the size `{name.text}` is set to {size}", name.span, "it cannot be negative"
+                )
             covered = (size, size)
         elif size is None and covered is not None:
             size = covered[1]
@@ -178,7 +193,9 @@ class _ModelChecker(BlockChecker):
 
     def _function(self, node: syntax.Function) -> None:
         if not node.body or not isinstance(node.body[-1], syntax.Return):
-            raise CompileError(f"`{node.name.text}` returns nothing", node.name.span, "end it with `return ...`")
+            raise CompileError(
+                f"`{node.name.text}` returns nothing", node.name.span, "end it with `return ...`"
+            )
         self.top.bind(node.name, Closure(node, self.top))
 
     def _law_for(self, node: syntax.Target, law: Law, scope: Scope) -> tuple[Elements, Law]:
@@ -187,9 +204,11 @@ class _ModelChecker(BlockChecker):
 
     def _sample(self, node: syntax.Sample, scope: Scope) -> None:
         law = check_law(node.law, lambda argument: self.expression(argument, scope))
-        role: Role = "observed" if node.keyword == "observe" else "noise" if node.keyword else "latent"
+        role = _ROLES[node.keyword]
         if role == "latent" and law.name == "Censored":
-            raise CompileError("only observations can be censored", node.law.span, "`Truncated` bounds a latent")
+            raise CompileError(
+                "only observations can be censored", node.law.span, "`Truncated` bounds a latent"
+            )
         target, law = self._law_for(node.target, law, scope)
         scope.emit(Site(role, target, law, node.span))
 
@@ -237,7 +256,9 @@ class _ModelChecker(BlockChecker):
         """Groups shape the graph, so they are constants of an extent rather than data."""
         name, count_name = node.target.name, node.size.text
         if len(node.target.axes) != 1 or isinstance(axis := node.target.axes[0], syntax.Slice):
-            raise CompileError("labels form a vector", node.target.span, "write `input g[i] in J` in the loop over rows")
+            raise CompileError(
+                "labels form a vector", node.target.span, "write `input g[i] in J` in the loop over rows"
+            )
         if scope is self.top:
             rows = self._length(axis)
         else:

@@ -11,7 +11,7 @@ from sccnf.compiler.errors import Source
 from sccnf.compiler.graph import build_graph
 from sccnf.compiler.inverse import MODES, Inverse, invert
 from sccnf.compiler.parser import parse
-from sccnf.compiler.program import Extent, Floats
+from sccnf.compiler.program import Extent, Floats, Program
 from sccnf.errors import SccnfError
 
 
@@ -31,9 +31,12 @@ class Compilation:
     def module(self) -> syntax.Module:
         return parse(self.source)
 
+    def check(self, extent: Extent) -> Program:
+        return check(self.module, self.given, extent)
+
     def at(self, extent: Extent) -> Inverse:
         """The inverse, which holds the graph, which holds the program."""
-        return invert(build_graph(check(self.module, self.given, extent)), self.mode)
+        return invert(build_graph(self.check(extent)), self.mode)
 
 
 def read_source(path: str | Path) -> Source:

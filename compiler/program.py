@@ -223,18 +223,23 @@ class Program:
 
     Attributes:
         variables: The arrays that hold random or given elements, and the reports, in order of declaration.
-        results: The names that a posterior describes: latents and reports.
+        roles: What each of them holds: any of the sites' roles, and `report`.
         ranges: For each size, the range that the model says training should cover, if it says so.
     """
 
     body: Body
     span: Span
     variables: Mapping[str, Variable]
-    results: tuple[str, ...]
+    roles: Mapping[str, frozenset[str]]
     constants: Mapping[str, Floats]
     sizes: Mapping[str, int] = field(default_factory=dict)
     ranges: Mapping[str, tuple[int, int] | None] = field(default_factory=dict)
     groupings: Mapping[str, Grouping] = field(default_factory=dict)
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        """The names that a posterior describes."""
+        return tuple(name for name, roles in self.roles.items() if roles & {"latent", "report"})
 
     @property
     def has_density(self) -> bool:

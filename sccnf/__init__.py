@@ -3,18 +3,32 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from sccnf.errors import SccnfError
+from sccnf.errors import SccnfError, SccnfWarning
 
 if TYPE_CHECKING:
-    from sccnf.api import Guide, Model, Result, compile, compile_source, load, train
+    from sccnf.api import Guide, Model, Result, compile, compile_source, infer, load, train
+    from sccnf.fields import Field, train_field
 
-__all__ = ["Guide", "Model", "Result", "SccnfError", "compile", "compile_source", "load", "train"]
+__all__ = [
+    "Field",
+    "Guide",
+    "Model",
+    "Result",
+    "SccnfError",
+    "SccnfWarning",
+    "compile",
+    "compile_source",
+    "infer",
+    "load",
+    "train",
+    "train_field",
+]
 
 
 def __getattr__(name: str) -> Any:
     # Lazy, so that the compiler and `--help` never pay for importing torch.
     if name in __all__:
-        return getattr(import_module("sccnf.api"), name)
+        return getattr(import_module("sccnf.fields" if "field" in name.lower() else "sccnf.api"), name)
     raise AttributeError(f"module 'sccnf' has no attribute {name!r}")
 
 

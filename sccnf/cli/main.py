@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
@@ -22,7 +23,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         import_module(f"sccnf.cli.{name}").register(commands)
     options = parser.parse_args(arguments)
     try:
-        options.run(options)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
+            options.run(options)
         sys.stdout.flush()
     except SccnfError as error:
         print(error.report(), file=sys.stderr)

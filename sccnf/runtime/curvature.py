@@ -6,7 +6,8 @@ autograd graph, and passes through ODE solvers and branches alike.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 import torch
@@ -19,6 +20,8 @@ from sccnf.runtime.functions import LAST
 from sccnf.runtime.instance import Instance, Term, impossible_if_undefined
 from sccnf.runtime.multivariate import MultivariateNormal
 from sccnf.runtime.precision import Pattern
+
+_MOST_PAIRS = 4_000_000
 
 
 @dataclass(frozen=True)
@@ -53,23 +56,48 @@ class Local:
 class Curvature:
     def __init__(self, instance: Instance) -> None:
         mask, tensor = instance.mask, instance.store.tensor
+        if mask.listed_data is not None:  # only a faithful or a full mask holds every factor
+            nodes = range(len(mask))
+            mask = replace(
+                mask,
+                levels=tuple(slice(k, k + 1) for k in nodes),
+                parents=tuple(tuple(nodes[:k][::-1]) for k in nodes),
+            )
         self.instance, self.pattern = instance, Pattern(mask, instance.store)
         colours = colour(mask.parents)
         self.colours = int(colours.max()) + 1
         self._nudged = tensor(colours[:, None] == np.arange(-1, self.colours))[..., None]
         self._layouts = {}
         for site in instance.laws:
-            scopes = [mask.node_of[sorted(scope)] for scope in instance.graph.scopes(site)]
+            scopes = [mask.node_of[sorted(scope)] for scope in instance.scopes(site)]
             nodes = padded([scope.tolist() if (scope >= 0).all() else [] for scope in scopes], len(mask))
             if nodes.size:
                 shades = np.append(colours, 0)[nodes]
-                self._layouts[site] = Layout(tensor(nodes), tensor(shades), tensor(self.pattern.entries(nodes)))
+                self._layouts[site] = Layout(
+                    tensor(nodes), tensor(shades), tensor(self.pattern.entries(nodes))
+                )
+        #: About how many numbers one data set takes, by which batches are sized.
+        self.elements = instance.elements * (1 + self.colours) + sum(
+            x.entries.numel() for x in self._layouts.values()
+        )
 
-    def at(self, u: Tensor, data: Tensor, steps: Tensor) -> Local:
-        """``u`` and the finite-difference ``steps`` are (nodes, sets)."""
+    @staticmethod
+    def is_affordable(instance: Instance) -> bool:
+        """Curvature needs a density, and memory that grows with the square of each clique."""
+        mask = instance.mask
+        widths = [len(mask)] * len(mask) if mask.listed_data is not None else list(map(len, mask.parents))
+        scopes = [instance.graph.scopes(site) for site in instance.laws]
+        pairs = sum(width**2 for width in widths) + sum(len(x) * max(map(len, x)) ** 2 for x in scopes)
+        return instance.program.has_density and len(mask) > 0 and pairs <= _MOST_PAIRS
+
+    def at(self, u: Tensor, data: Tensor, steps: Tensor, prior_spread: Tensor) -> Local:
+        """``u``, the finite-difference ``steps`` and each node's ``prior_spread`` are (nodes, sets)."""
         nudged = u[:, None] + self._nudged * steps[:, None]
         terms, _ = self.instance.terms(nudged, data)
-        coordinates = self.instance.coordinates(nudged)
+        unused = u.new_zeros(len(self.instance.inverse.hidden), 1, 1)
+        coordinates, in_spreads = (
+            self.instance.coordinates(x, unused) for x in (nudged, nudged / prior_spread[:, None])
+        )
         inverse_steps = torch.cat([1 / steps, torch.zeros_like(u[:1])])
         log_prob, gradient = torch.zeros_like(u[0]), torch.zeros_like(inverse_steps)
         precision, spreads = self.pattern.zeros(u), {}
@@ -90,15 +118,23 @@ class Curvature:
             summed = scores.sum(0, keepdim=True) if len(layout.nodes) == 1 else scores
             add_at(gradient, layout.nodes.flatten(), derivative(summed).flatten(0, 2))
 
-            own = None if site.is_data else self.instance.part(coordinates, site)
+            own = None if site.is_data or site.is_discrete else self.instance.part(coordinates, site)
             residual, log_scale, scale = _whitened_changes(site, term, own)
+            if residual is None and own is not None:  # a Gaussian as wide as the prior stands for it
+                residual = _change(self.instance.part(in_spreads, site)).reshape(
+                    site.factors, -1, self.colours, u.shape[1]
+                )
             roots = [derivative(scores if residual is None else residual)]
             if log_scale is not None:
                 roots.append(derivative(log_scale))
                 if not site.is_data and scale is not None and len(layout.nodes) == site.factors:
                     spreads[site] = Spread(layout, roots[0][:, 0], roots[1][:, 0], scale)
                 roots[1] = roots[1] * math.sqrt(term.kernel.scale_information)
-            add_at(precision, layout.entries.flatten(), sum(map(_outer_products, roots)).flatten(0, 2))  # type: ignore[attr-defined]
+            add_at(
+                precision,
+                layout.entries.flatten(),
+                reduce(torch.add, map(_outer_products, roots)).flatten(0, 2),
+            )
         return Local(impossible_if_undefined(log_prob), gradient[:-1], precision, spreads)
 
 
@@ -115,7 +151,9 @@ def _outer_products(root: Tensor) -> Tensor:
     return (by_set.mT @ by_set).permute(0, 2, 3, 1)
 
 
-def _whitened_changes(site: Site, term: Term, own: Tensor | None) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+def _whitened_changes(
+    site: Site, term: Term, own: Tensor | None
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """Changes whose squares sum to the Fisher information, as (factors, parts, colours, sets).
 
     Returns those of the standardised residual and of the log scale, and the scale itself. Without a
@@ -132,16 +170,15 @@ def _whitened_changes(site: Site, term: Term, own: Tensor | None) -> tuple[Tenso
         offset = _change(-kernel.loc if own is None else own - kernel.loc).movedim(LAST, -1)[..., None]
         parts = [torch.linalg.solve_triangular(base, offset, upper=False)]
         if kernel.factor.shape[-4] > 1:
-            relative = torch.linalg.solve_triangular(base, kernel.factor[..., 1:, :, :, :] - base, upper=False)
+            relative = torch.linalg.solve_triangular(
+                base, kernel.factor[..., 1:, :, :, :] - base, upper=False
+            )
             parts.append((relative + relative.mT) * math.sqrt(0.5))
         shape = torch.broadcast_shapes(*(part.shape[:-2] for part in parts))
         joined = torch.cat([part.flatten(-2).expand(*shape, -1) for part in parts], -1)
         return by_factor(joined.movedim(-1, LAST)), None, None
 
-    proxy = kernel.proxy()
-    if own is not None and (proxy is None or type(kernel).__name__ == "Truncated"):
-        return by_factor(_change(own)), None, None  # a unit Gaussian stands for the prior
-    if proxy is None:
+    if kernel is None or (proxy := kernel.proxy() if own is None else kernel.latent_proxy()) is None:
         return None, None, None
     loc, scale = proxy
     residual = by_factor(_change(-loc if own is None else own - loc) / scale[..., :1, :])

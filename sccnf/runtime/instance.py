@@ -5,7 +5,7 @@ Arguments share two flat layouts. ``data`` is (data elements, sets), NaN where b
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -30,9 +30,9 @@ Values = Mapping[Expr, Tensor]
 class Term:
     """One site's part of the density. ``log_prob`` has an entry for each factor, 0 for one that is left out."""
 
-    kernel: Kernel
     log_prob: Tensor
-    counted: Tensor | None
+    kernel: Kernel | None = None
+    counted: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -59,20 +59,26 @@ class Instance:
         rows[list(self.inverse.hidden)] = len(mask) + np.arange(len(self.inverse.hidden))
         is_barren = rows < 0
         rows[is_barren] = len(mask) + len(self.inverse.hidden)
-        self._rows = self.store.tensor(rows)
+        self.nodes, self._rows = self.store.tensor(mask.latents), self.store.tensor(rows)
         self._barren = {
             site: self.store.tensor(is_barren[self.graph.latents.of(site)[:, :1]])[..., None]
             for site in self.graph.latents.sites
             if is_barren[self.graph.latents.slices[site]].any()
         }
-        self._scored = [site for site in self.laws if site not in self._barren or not self._barren[site].all()]
-        self._wholes = {name: whole(variable) for name, variable in self.program.variables.items() if variable.size}
+        self._scored = [
+            site for site in self.laws if site not in self._barren or not self._barren[site].all()
+        ]
+        self._wholes = {
+            name: whole(variable) for name, variable in self.program.variables.items() if variable.size
+        }
 
     @cached_property
     def elements(self) -> int:
         """About how many numbers one draw's density touches, by which batches are sized."""
         widest = max((math.prod(step.shape) for _, step, _ in self._density_tape.steps), default=1)
-        return (len(self.graph.data) + len(self.mask) + widest) * (self.summation.combinations if self.summation else 1)
+        return (len(self.graph.data) + len(self.mask) + widest) * (
+            self.summation.combinations if self.summation else 1
+        )
 
     def run(self, tape: Tape, realise: Callable[[Realise, Sequence[Tensor]], Tensor]) -> Values:
         return tape.run(TensorMachine(self.store, realise))
@@ -107,7 +113,9 @@ class Instance:
 
     def simulate(self, sets: int, inputs: Mapping[Site, Tensor]) -> Simulation:
         """Draw everything but the given ``inputs``, each shaped (*site.shape, 1, sets)."""
-        coordinates = torch.zeros(len(self.graph.latents), 1, sets, dtype=torch.float64, device=self.store.device)
+        coordinates = torch.zeros(
+            len(self.graph.latents), 1, sets, dtype=torch.float64, device=self.store.device
+        )
 
         def realise(step: Realise, operands: Sequence[Tensor]) -> Tensor:
             site = step.site
@@ -115,7 +123,7 @@ class Instance:
                 return self.in_passes(inputs[site], step)
             if site.law is None:
                 return operands[0].expand(*step.shape, 1, sets)
-            u, value = _draw(site, site.law, operands, (*step.shape, 1, sets))
+            u, value = draw_site(site, site.law, operands, (*step.shape, 1, sets))
             if u is not None:
                 self.part(coordinates, site)[slice(None) if step.passes is None else step.passes.tolist()] = u
             return value
@@ -123,33 +131,51 @@ class Instance:
         values = self.run(self._simulation_tape, realise)
         data = join([coordinates[:0], *(values[site.target] for site in self.graph.data.sites)])[:, 0]
         named = self.named(values, list(self.program.variables), 1, sets)
-        failures = {site: ~join([values[site.target]])[:, 0].isfinite().all(0) for site in self.sites if site not in inputs}
-        nodes = self.store.once("nodes", lambda: self.store.tensor(self.mask.latents))
-        return Simulation(coordinates[nodes], data, {k: x[..., 0, :].movedim(-1, 0) for k, x in named.items()}, failures)
+        failures = {
+            site: ~join([values[site.target]])[:, 0].isfinite().all(0)
+            for site in self.sites
+            if site not in inputs
+        }
+        return Simulation(
+            coordinates[self.nodes],
+            data,
+            {k: x[..., 0, :].movedim(-1, 0) for k, x in named.items()},
+            failures,
+        )
 
     # Density in unconstrained space
 
     @cached_property
     def _density_tape(self) -> Tape:
-        return self.record(bounds_of_latent, [x for site in self._scored for x in (site.target, *site.operands())])
+        return self.record(
+            bounds_of_latent, [x for site in self._scored for x in (site.target, *site.operands())]
+        )
 
     def coordinates(self, u: Tensor, discrete: Tensor | None = None) -> Tensor:
         """All latents in order of declaration, with 0 for the barren ones."""
         parts = [u] if discrete is None else [u, discrete]
-        return (join([*parts, u.new_zeros(1, 1, 1)]) if self._barren else join(parts)).index_select(0, self._rows)
+        return (join([*parts, u.new_zeros(1, 1, 1)]) if self._barren else join(parts)).index_select(
+            0, self._rows
+        )
 
-    def terms(self, u: Tensor, data: Tensor, discrete: Tensor | None = None) -> tuple[dict[Site, Term], Tensor | None]:
-        """The density site by site, NaN where it is undefined; and where an ODE solver gave up."""
-        coordinates, is_blank = self.coordinates(u, discrete), data.isnan()[:, None]
-        has_blanks = bool(is_blank.any())
-        filled = data[:, None].masked_fill(is_blank, 1.0) if has_blanks else data[:, None]
+    def run_given(self, tape: Tape, coordinates: Tensor, data: Tensor) -> tuple[Values, Tensor | None]:
+        """Run a tape whose sites need only their bounds. Blanks are filled, so that no NaN reaches a gradient."""
+        filled = data.nan_to_num(1.0, math.inf, -math.inf)[:, None]
 
         def realise(step: Realise, bounds: Sequence[Tensor]) -> Tensor:
             value = self.in_passes(self.part(filled if step.site.is_data else coordinates, step.site), step)
-            return value if step.site.is_data else _region(step.site, bounds).constrain(value)
+            return value if step.site.is_data else region_of(step.site, bounds).constrain(value)
 
         machine = TensorMachine(self.store, realise)
-        values, terms = self._density_tape.run(machine), {}
+        return tape.run(machine), machine.unsolved
+
+    def evaluate(
+        self, u: Tensor, data: Tensor, discrete: Tensor | None
+    ) -> tuple[dict[Site, Term], Values, Tensor | None]:
+        """The density given the ``discrete`` latents too; the laws' operands; and where an ODE solver gave up."""
+        coordinates, is_blank = self.coordinates(u, discrete), data.isnan()[:, None]
+        has_blanks, terms = bool(is_blank.any()), {}
+        values, unsolved = self.run_given(self._density_tape, coordinates, data)
         for site in self._scored:
             kernel, invalid = bind(self.laws[site], values)
             x, counted = values[site.target], None
@@ -162,44 +188,66 @@ class Instance:
                 counted = ~is_blank[self.graph.data.slices[site]].unflatten(0, (site.factors, -1))[:, 0]
             elif site in self._barren:
                 counted = ~self._barren[site]
-            terms[site] = Term(kernel, log_prob if counted is None else torch.where(counted, log_prob, 0.0), counted)
-        return terms, machine.unsolved
+            terms[site] = Term(
+                log_prob if counted is None else torch.where(counted, log_prob, 0.0), kernel, counted
+            )
+        return terms, values, unsolved
 
-    def _tables(self, summation: Summation, u: Tensor, data: Tensor) -> tuple[Tensor, Tensor | None]:
+    def _enumerated(
+        self, summation: Summation, u: Tensor, data: Tensor
+    ) -> tuple[dict[Site, Tensor], Tensor | None]:
+        """Each site's terms, shaped (factors, combinations of discrete states, draws, sets)."""
         draws, sets = u.shape[1:]
         discrete = summation.values.repeat_interleave(draws, 1)[..., None]
-        terms, unsolved = self.terms(u.repeat(1, summation.combinations, 1), data, discrete)
+        terms, _, unsolved = self.evaluate(u.repeat(1, summation.combinations, 1), data, discrete)
         if unsolved is not None and len(unsolved) > 1:
             unsolved = unsolved.unflatten(0, (-1, draws)).any(0)
-        return summation.tables({site: impossible_if_undefined(t.log_prob) for site, t in terms.items()}, draws, sets), unsolved
+        full = (-1, summation.combinations * draws, sets)
+        return {
+            site: impossible_if_undefined(x.log_prob).expand(full).unflatten(1, (-1, draws))
+            for site, x in terms.items()
+        }, unsolved
+
+    def terms(self, u: Tensor, data: Tensor) -> tuple[dict[Site, Term], Tensor | None]:
+        """The density site by site, NaN where it is undefined; and where an ODE solver gave up."""
+        if self.summation is None:
+            terms, _, unsolved = self.evaluate(u, data, None)
+            return terms, unsolved
+        enumerated, unsolved = self._enumerated(self.summation, u, data)
+        return {site: Term(total) for site, total in self.summation.marginalise(enumerated).items()}, unsolved
+
+    def scopes(self, site: Site) -> Sequence[Iterable[int]]:
+        """The latents in each factor of a site's term, or in all of them."""
+        return self.summation.scopes(site) if self.summation else self.graph.scopes(site).tolist()
 
     def log_joint(self, u: Tensor, data: Tensor) -> Tensor:
         """log p(u, data), shaped (draws, sets), with discrete and barren latents summed out.
 
         Where the model is undefined the density is 0. NaN means that it could not be computed.
         """
-        if self.summation is not None:
-            tables, unsolved = self._tables(self.summation, u, data)
-            total = self.summation.total(tables)
-        else:
-            terms, unsolved = self.terms(u, data)
-            total = sum((term.log_prob.sum(0) for term in terms.values()), u.new_zeros(u.shape[1:]))
-        total = impossible_if_undefined(total)
+        terms, unsolved = self.terms(u, data)
+        total = impossible_if_undefined(
+            sum((term.log_prob.sum(0) for term in terms.values()), u.new_zeros(u.shape[1:]))
+        )
         return total if unsolved is None else total.masked_fill(unsolved, math.nan)
+
+    def draw_discrete(self, u: Tensor, data: Tensor) -> Tensor:
+        if self.summation is None:
+            return u.new_zeros(len(self.inverse.hidden), 1, 1)
+        return self.summation.draw(self._enumerated(self.summation, u, data)[0])
 
     # From the flow's draws to results
 
     @cached_property
     def _results_tape(self) -> Tape:
         outputs = [self._wholes[name] for name in self.program.results if name in self._wholes]
-        return self.record(lambda site: site.operands() if site in self._barren else bounds_of_latent(site), outputs)
+        return self.record(
+            lambda site: site.operands() if site in self._barren else bounds_of_latent(site), outputs
+        )
 
     def results(self, u: Tensor, data: Tensor) -> dict[str, Tensor]:
         """Latents in their own units and reports, (*shape, draws, sets). The rest is drawn here, exactly."""
-        discrete = u.new_zeros(len(self.inverse.hidden), 1, 1)
-        if self.summation is not None:
-            discrete = self.summation.draw(self._tables(self.summation, u, data)[0])
-        coordinates = self.coordinates(u, discrete)
+        coordinates = self.coordinates(u, self.draw_discrete(u, data))
 
         def realise(step: Realise, operands: Sequence[Tensor]) -> Tensor:
             site = step.site
@@ -207,11 +255,13 @@ class Instance:
             if site.is_data:
                 return given
             if site not in self._barren:
-                return _region(site, operands).constrain(given)
+                return region_of(site, operands).constrain(given)
             law = self.laws[site]
             region = Region.of(law.support, dict(zip(law.operands(), operands, strict=True)))
-            is_barren = self._barren[site].reshape(len(site.target.coordinates[0]), *law.batch, *[1] * (len(law.event) + 2))
-            drawn = _draw(site, law, operands, (*step.shape, *u.shape[1:]))[1]
+            is_barren = self._barren[site].reshape(
+                len(site.target.coordinates[0]), *law.batch, *[1] * (len(law.event) + 2)
+            )
+            drawn = draw_site(site, law, operands, (*step.shape, *u.shape[1:]))[1]
             return torch.where(self.in_passes(is_barren, step), drawn, region.constrain(given))
 
         return self.named(self.run(self._results_tape, realise), self.program.results, *u.shape[1:])
@@ -231,13 +281,15 @@ def masked_log_prob(kernel: Kernel, x: Tensor) -> Tensor:
     return torch.where(outside, -math.inf, log_prob) if outside.any() else log_prob
 
 
-def _region(site: Site, bounds: Sequence[Tensor]) -> Region:
+def region_of(site: Site, bounds: Sequence[Tensor]) -> Region:
     if site.law is None or site.is_discrete:
         return Region("integer")
     return Region.of(site.law.support, dict(zip(site.law.bounds(), bounds, strict=True)))
 
 
-def _draw(site: Site, law: Law, operands: Sequence[Tensor], shape: tuple[int, ...]) -> tuple[Tensor | None, Tensor]:
+def draw_site(
+    site: Site, law: Law, operands: Sequence[Tensor], shape: tuple[int, ...]
+) -> tuple[Tensor | None, Tensor]:
     """A site's unconstrained coordinates, if it has any, and its value."""
     kernel, invalid = bind(law, dict(zip(law.operands(), operands, strict=True)), for_sampling=True)
     if site.role != "latent":

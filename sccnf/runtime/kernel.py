@@ -29,7 +29,9 @@ class Kernel:
         if not cls.__name__.startswith("_"):
             KERNELS[cls.__name__] = cls
 
-    def __init__(self, parameters: Mapping[str, Tensor], region: Region, event_axes: int, base: "Kernel | None") -> None:
+    def __init__(
+        self, parameters: Mapping[str, Tensor], region: Region, event_axes: int, base: "Kernel | None"
+    ) -> None:
         self.parameters, self.region, self.event_axes, self._base = parameters, region, event_axes, base
 
     def __getattr__(self, name: str) -> Tensor:
@@ -92,6 +94,10 @@ class Kernel:
         It only shapes the guide's starting point, so it need not be exact. ``None`` if there is none.
         """
         return None
+
+    def latent_proxy(self) -> tuple[Tensor, Tensor] | None:
+        """The same, if it describes this law's own unconstrained coordinates."""
+        return None if self._base is not None or self.region.kind != "real" else self.proxy()
 
 
 def standard_normal(shape: Shape, like: Tensor) -> Tensor:

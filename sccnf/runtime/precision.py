@@ -38,7 +38,9 @@ class Pattern:
         self.size, self.width = parents.shape
         self.parents = store.tensor(parents)
         self._spare = self.size * (1 + self.width)
-        keys = (np.arange(self.size)[:, None] * (self.size + 1) + np.column_stack([np.arange(self.size), parents])).ravel()
+        keys = (
+            np.arange(self.size)[:, None] * (self.size + 1) + np.column_stack([np.arange(self.size), parents])
+        ).ravel()
         self._order = np.argsort(keys, kind="stable")
         self._keys = keys[self._order]
         self._levels = []
@@ -47,6 +49,8 @@ class Pattern:
             pairs = self.entries(own)
             both = np.minimum(pairs, pairs.swapaxes(1, 2))
             self._levels.append(_Level(nodes, store.tensor(own), store.tensor(pairs), store.tensor(both)))
+        self.levels = mask.levels
+        self.parents_by_level = [level.parents for level in self._levels]
 
     def entries(self, cliques: Ints) -> Ints:
         """The entry of each ordered pair in each row; the spare one for padding and the upper triangle."""
@@ -84,7 +88,9 @@ class Pattern:
         """Add to each node what its parents pass on to it. Shapes are (nodes, draws, sets)."""
         x = torch.cat([innovations, torch.zeros_like(innovations[:1])])
         for level in self._levels[1:]:
-            x[level.nodes] += (factor.slopes[level.nodes, : level.parents.shape[1], None] * x[level.parents]).sum(1)
+            x[level.nodes] += (
+                factor.slopes[level.nodes, : level.parents.shape[1], None] * x[level.parents]
+            ).sum(1)
         return x[:-1]
 
     def covariance(self, factor: Factor) -> Tensor:

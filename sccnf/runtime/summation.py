@@ -7,7 +7,7 @@ eliminated along the inverse's tree.
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import torch
@@ -22,6 +22,8 @@ from sccnf.devices import add_at
 from sccnf.runtime.discrete import draw_index
 from sccnf.runtime.machine import Store
 
+_NOTHING = -1e280  # stands for log 0, whose gradient would be NaN
+
 
 class Summation:
     def __init__(self, inverse: Inverse, store: Store) -> None:
@@ -32,7 +34,9 @@ class Summation:
 
         ends = np.zeros((2, len(graph.latents)))
         for site in graph.latents.sites:
-            for end, bound in zip(ends, site.law.bounds() if site.law and site.is_discrete else (), strict=False):
+            for end, bound in zip(
+                ends, site.law.bounds() if site.law and site.is_discrete else (), strict=False
+            ):
                 if isinstance(bound, Constant) and not site.event:
                     end[graph.latents.slices[site]] = np.broadcast_to(bound.value, site.shape).ravel()
         low, high = ends[:, hidden]
@@ -46,36 +50,76 @@ class Summation:
             )
         self._low = store.tensor(low)
         #: The value of each discrete latent in each combination.
-        self.values = store.tensor(low[:, None] + np.indices(self._states).reshape(len(self._states), -1)[colours])
+        self.values = store.tensor(
+            low[:, None] + np.indices(self._states).reshape(len(self._states), -1)[colours]
+        )
 
         tree = np.array([place.get(inverse.tree[latent], self._outside) for latent in hidden])
         depths, groups = [0] * (len(hidden) + 1), defaultdict(list)
         for k, parent in enumerate(tree):
             depths[k] = depths[parent] + 1
             groups[depths[k], int(colours[k])].append(k)
-        self._groups = [(c, store.tensor(np.array(ks)), store.tensor(tree[ks])) for (_, c), ks in sorted(groups.items())]
+        self._groups = [
+            (c, store.tensor(np.array(ks)), store.tensor(tree[ks])) for (_, c), ks in sorted(groups.items())
+        ]
+        self._inverse, self._store = inverse, store
         self._buckets = {
-            site: store.tensor(np.array([place.get(latent, self._outside) for latent in buckets.tolist()]))
+            site: np.array([place.get(latent, self._outside) for latent in buckets.tolist()])
             for site, buckets in inverse.buckets.items()
         }
+        # A tree's sum goes to the factor of its root.
+        self._is_root = {
+            site: np.append(tree == self._outside, False)[buckets]
+            & (inverse.buckets[site] == graph.latents.of(site)[:, 0])
+            for site, buckets in self._buckets.items()
+            if not site.is_data
+        }
+        self._colours = store.tensor(np.append(colours, 0))
 
-    def tables(self, terms: Mapping[Site, Tensor], draws: int, sets: int) -> Tensor:
-        """Eliminate terms of shape (factors, combinations × draws, sets) into a table for each latent."""
-        tables = self.values.new_zeros(self._outside + 1, self.combinations * draws, sets)
+    def scopes(self, site: Site) -> list[Iterable[int]]:
+        """The continuous latents in each factor that ``marginalise`` returns."""
+        inverse, roots = self._inverse, self._is_root.get(site, np.zeros(site.factors, bool))
+        scopes = np.broadcast_to(inverse.graph.scopes(site), site.factors)
+        return [
+            inverse.parents[latent] if is_root else scope if bucket == self._outside else ()
+            for scope, latent, bucket, is_root in zip(
+                scopes, inverse.buckets[site].tolist(), self._buckets[site], roots, strict=True
+            )
+        ]
+
+    def marginalise(self, terms: Mapping[Site, Tensor]) -> dict[Site, Tensor]:
+        """From (factors, combinations, draws, sets) to (factors, draws, sets), with the same total."""
+        tables, summed = self._tables(terms), {}
         for site, term in terms.items():
-            add_at(tables, self._buckets[site], term.expand(-1, *tables.shape[1:]))
-        tables = tables.view(-1, *self._states, draws, sets)
+            buckets = self._on_device(site)
+            summed[site] = torch.where((buckets == self._outside)[:, None, None], term[:, 0], 0.0)
+            if site in self._is_root and self._is_root[site].any():
+                # A root's table varies along its own colour only, so its mean is the mean over that.
+                counts = tables.new_tensor(self._states)[self._colours[buckets], None, None]
+                totals = tables[buckets].logsumexp(1) + (counts / self.combinations).log()
+                is_root = self._store.tensor(self._is_root[site])[:, None, None]
+                summed[site] = torch.where(
+                    is_root, totals.masked_fill(totals < _NOTHING / 2, -math.inf), summed[site]
+                )
+        return summed
+
+    def _on_device(self, site: Site) -> Tensor:
+        return self._store.once((self, site), lambda: self._store.tensor(self._buckets[site]))
+
+    def _tables(self, terms: Mapping[Site, Tensor]) -> Tensor:
+        """For each latent, the log weight of each combination once its subtree is summed out."""
+        tables = self.values.new_zeros(self._outside + 1, *next(iter(terms.values())).shape[1:])
+        for site, term in terms.items():
+            add_at(tables, self._on_device(site), term.clamp(min=_NOTHING))
+        tables = tables.unflatten(1, self._states)
         for shade, members, parents in reversed(self._groups):
-            own = tables[members].clamp(min=-1e300)  # keeps gradients finite
+            own = tables[members]
             add_at(tables, parents, own.logsumexp(1 + shade, keepdim=True).expand_as(own))
         return tables.flatten(1, -3)
 
-    def total(self, tables: Tensor) -> Tensor:
-        total = tables[self._outside, 0]
-        return total.masked_fill(total <= -1e300, -math.inf)
-
-    def draw(self, tables: Tensor) -> Tensor:
+    def draw(self, terms: Mapping[Site, Tensor]) -> Tensor:
         """Exact draws given the continuous latents, shaped (discrete latents, draws, sets)."""
+        tables = self._tables(terms)
         combination = torch.zeros_like(tables[:, 0], dtype=torch.int64)
         drawn = torch.zeros_like(tables[:-1, 0])
         for shade, members, parents in self._groups:

@@ -21,11 +21,12 @@ class Plateau:
     """The rule that ends training when the user sets no budget. It counts steps, so it is repeatable.
 
     Training has stopped paying once the score is ``enough``, or when the latest doubling of the steps
-    lowered it by less than ``gain`` plus ``relative_gain`` of itself.
+    lowered it by less than ``gain``, plus ``relative_gain`` of itself, plus the ``step_price`` of each step.
     """
 
     gain: float = 0.0
     relative_gain: float = 0.1
+    step_price: float = 0.0
     enough: float = -math.inf
     min_steps: int = 200
     max_steps: int = 50_000
@@ -36,7 +37,7 @@ class Plateau:
             return False
         best = min(record.score for record in records)
         before = min((record.score for record in records if record.step <= step / 2), default=math.inf)
-        stalled = before - best < self.gain + self.relative_gain * abs(best)
+        stalled = before - best < self.gain + self.relative_gain * abs(best) + self.step_price * step
         return step >= self.max_steps or best <= self.enough or stalled
 
 

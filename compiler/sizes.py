@@ -1,0 +1,55 @@
+"""How the shapes of a model's arrays follow its sizes, so that sizes can be read from data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from sccnf.compiler.driver import Compilation
+from sccnf.compiler.errors import CompileError
+from sccnf.compiler.program import Extent, Program, Shape
+
+
+@dataclass(frozen=True, slots=True)
+class Length:
+    """An axis whose length is ``factor × size + offset``."""
+
+    name: str
+    axis: int
+    size: str
+    factor: int
+    offset: int
+
+
+def array_shapes(program: Program) -> dict[str, Shape]:
+    shapes = {name: variable.shape for name, variable in program.variables.items()}
+    return shapes | {name: grouping.groups.shape for name, grouping in program.groupings.items()}
+
+
+def free_sizes(compilation: Compilation, program: Program) -> list[str]:
+    return [size for size in program.sizes if size not in compilation.given]
+
+
+def resize(compilation: Compilation, program: Program, changes: Mapping[str, int]) -> Program | None:
+    """The program with some sizes changed, upwards if that compiles and otherwise downwards."""
+    for sign in (1, -1) if changes else ():
+        sizes = tuple(
+            (size, max(0, value + sign * changes.get(size, 0))) for size, value in program.sizes.items()
+        )
+        try:
+            return compilation.check(Extent(sizes))
+        except CompileError:
+            continue
+    return None
+
+
+def find_lengths(compilation: Compilation, example: Program) -> list[Length]:
+    """The axes that follow exactly one size, found by changing each size in turn."""
+    before, found = array_shapes(example), []
+    for size in free_sizes(compilation, example):
+        if (other := resize(compilation, example, {size: 1})) is None or other.sizes == example.sizes:
+            continue
+        for name, shape in array_shapes(other).items():
+            for axis, (old, new) in enumerate(zip(before[name], shape, strict=False)):
+                if factor := (new - old) * (other.sizes[size] - example.sizes[size]):
+                    found.append(Length(name, axis, size, factor, old - factor * example.sizes[size]))
+    axes = [(length.name, length.axis) for length in found]
+    return [length for length in found if axes.count((length.name, length.axis)) == 1]

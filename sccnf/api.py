@@ -1,0 +1,280 @@
+"""The Python interface."""
+
+import importlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sccnf.compiler.describe import as_json, as_text
+from sccnf.compiler.driver import Compilation, read_source
+from sccnf.compiler.errors import Source
+from sccnf.compiler.program import Extent
+from sccnf.devices import choose_device, seeded
+from sccnf.errors import SccnfError
+from sccnf.files import output
+from sccnf.files.atomic import check_outputs
+from sccnf.files.data import Data, as_constants
+from sccnf.files.saved import read_saved, write_saved
+from sccnf.files.table import Array
+from sccnf.guide import named, storage, training
+from sccnf.guide.settings import Settings
+from sccnf.inference import display
+from sccnf.inference.answers import Answers
+from sccnf.inference.run import Request, answer
+from sccnf.runtime.binding import Binder, DataSets
+from sccnf.runtime.designs import Designs
+from sccnf.runtime.model import Runtime
+from sccnf.runtime.named import bind_values
+from sccnf.runtime.simulation import simulate_arrays
+from sccnf.training.checkpoint import Checkpoint
+from sccnf.training.loop import History
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from sccnf.fields import Field
+
+Device = str | torch.device
+
+
+class Model:
+    """A compiled model. Values are float64 tensors with the data set on the first axis."""
+
+    def __init__(self, compilation: Compilation) -> None:
+        self._compilation, self._binders = compilation, dict[object, Binder]()
+        self._inverse = self._binder("cpu").runtime.at(Extent()).inverse
+
+    @property
+    def data_names(self) -> tuple[str, ...]:
+        """The inputs and observations."""
+        return self._binder("cpu").schema("input", "observed").required
+
+    @property
+    def result_names(self) -> tuple[str, ...]:
+        """The latents and reports."""
+        return self._inverse.graph.program.results
+
+    def simulate(
+        self, n: int, *, seed: int | None = None, data: "Data | None" = None, device: Device = "cpu"
+    ) -> dict[str, Tensor]:
+        """Draw latents, reports and data. Sizes, inputs and blanks that the model leaves open come from ``data``."""
+        binder = self._binder(device)
+        designs = Designs(binder.runtime, None if data is None else binder.bind(data, designs_only=True))
+        with seeded(seed, binder.runtime.device):
+            return simulate_arrays(designs, n)
+
+    def log_prob(self, values: Mapping[str, Any]) -> Tensor:
+        """log p(latents, observed | inputs) for each data set, on the values' device; -inf outside the support."""
+        if not self._inverse.graph.program.has_density:
+            raise SccnfError("this model has no density: it uses `noise` or `observe y = ...`")
+        device = next((x.device for x in values.values() if isinstance(x, Tensor)), "cpu")
+        return bind_values(self._binder(device), values, with_latents=True).score().log_prob
+
+    def graph(self) -> dict[str, Any]:
+        """What `sccnf compile --json` prints."""
+        return as_json(self._inverse)
+
+    def __repr__(self) -> str:
+        return as_text(self._inverse)
+
+    def _binder(self, device: Device, mask: str = "faithful", seed: int = 0) -> Binder:
+        key = (choose_device(device), mask, seed if mask == "random" else 0)
+        if key not in self._binders:
+            self._binders[key] = Binder(Runtime(self._compilation, *key))
+        return self._binders[key]
+
+
+@dataclass(frozen=True)
+class Result:
+    """The answers to a table. A data set that is `unreliable` or `invalid` has NaN for every estimate."""
+
+    _answers: Answers
+
+    @cached_property
+    def summary(self) -> "pd.DataFrame":
+        """One row for each data set, in the order of the input."""
+        return self._answers.frame()
+
+    @property
+    def draws(self) -> Mapping[str, Array]:
+        """Equally weighted draws: for each latent and report, an array shaped (data set, draw, ...)."""
+        if not self._answers.kept_draws:
+            raise SccnfError("no draws were kept: call `infer` with draws=True")
+        return self._answers.draws
+
+    @property
+    def verdicts(self) -> dict[str, int]:
+        """How many data sets got each verdict."""
+        names, counts = np.unique(self._answers.text["verdict"], return_counts=True)
+        return dict(zip(names.tolist(), counts.tolist(), strict=True))
+
+    def save(self, path: str | Path) -> None:
+        """Write the summary as CSV or TSV."""
+        output.write_columns(path, output.frame_columns(self.summary))
+
+    def save_draws(self, path: str | Path) -> None:
+        """Write the draws as npz, with the ids as `id` and any group labels as `labels.SIZE`."""
+        output.check_format(path, "draws", ".npz", text=False)
+        labels = {f"labels.{size}": np.array(names, str) for size, names in self._answers.labels.items()}
+        output.write_npz(path, {"id": np.array(self._answers.ids, str), **labels, **self.draws})
+
+    def __repr__(self) -> str:
+        return display.as_text(self.summary)
+
+
+class Guide:
+    """A trained approximation to the posterior, for every data set of its model."""
+
+    def __init__(self, trained: training.Trained) -> None:
+        self._trained, self._posterior = trained, trained.posterior
+        self._binder = Binder(trained.posterior.runtime)
+
+    @cached_property
+    def model(self) -> Model:
+        return Model(self._posterior.runtime.compilation)
+
+    @property
+    def settings(self) -> Settings:
+        return self._posterior.settings
+
+    @property
+    def history(self) -> History:
+        """Steps, seconds, skipped batches, and the held-out score on the way."""
+        return self._trained.history
+
+    def infer(
+        self,
+        data: "Data",
+        *,
+        ess: int = 400,
+        raw: bool = False,
+        draws: bool = True,
+        seed: int = 0,
+        progress: bool = False,
+    ) -> Result:
+        """Checked posteriors for every data set in a file, DataFrame, dict or list of dicts.
+
+        Args:
+            ess: The effective sample size that an answer needs, and the number of draws kept.
+            raw: Give the flow's own draws, uncorrected, as `unchecked`.
+            draws: Keep draws besides the summary. They take 8 × ``ess`` bytes for each estimate.
+        """
+        return self._answer(self._binder.bind(data), Request(ess, raw, draws, seed, progress))
+
+    def sample(
+        self, values: Mapping[str, Any], draws: int = 400, *, seed: int | None = None
+    ) -> dict[str, Tensor]:
+        """The flow's uncorrected draws of latents and reports, shaped (data set, draw, ...)."""
+        if draws < 1:
+            raise SccnfError(f"draws must be at least 1, not {draws}")
+        with seeded(seed, self._posterior.runtime.device):
+            return named.sample(self._posterior, bind_values(self._binder, values, with_latents=False), draws)
+
+    def log_prob(self, values: Mapping[str, Any]) -> Tensor:
+        """log q(latents | data) for each data set, in the latents' own units."""
+        return named.log_prob(self._posterior, bind_values(self._binder, values, with_latents=True))
+
+    def save(self, path: str | Path) -> None:
+        write_saved(path, storage.to_saved(self._trained))
+
+    def __repr__(self) -> str:
+        history, name = self.history, self._posterior.runtime.compilation.source.name
+        measure = "symmetric KL" if self._posterior.runtime.example.has_density else "-log q"
+        score = f", {measure} {history.records[-1].score:.3g}" if history.records else ""
+        return f"<Guide for {name}: {self.settings.flow} flow, {history.steps:,} steps in {history.seconds:.1f} s{score}>"
+
+    def _answer(self, data: DataSets, request: Request) -> Result:
+        return Result(answer(self._posterior, self._binder, data, self._trained.sizes, request))
+
+
+def compile(path: str | Path, consts: Mapping[str, Any] | None = None, *, inverse: str = "auto") -> Model:
+    """Compile a model file. ``consts`` supplies or overrides constants, and fixes sizes and inputs."""
+    return Model(Compilation(read_source(path), as_constants(consts or {}, "consts"), inverse))
+
+
+def compile_source(
+    text: str, consts: Mapping[str, Any] | None = None, *, inverse: str = "auto", name: str = "<source>"
+) -> Model:
+    return Model(
+        Compilation(Source(name, text.removeprefix("\ufeff")), as_constants(consts or {}, "consts"), inverse)
+    )
+
+
+def train(
+    model: Model,
+    *,
+    data: "Data | None" = None,
+    seconds: float | None = None,
+    steps: int | None = None,
+    output: str | Path | None = None,
+    resume: bool = False,
+    device: Device = "cpu",
+    progress: bool = False,
+    **settings: Any,
+) -> Guide:
+    """Train a guide, by default for as long as that pays.
+
+    Args:
+        data: A table whose sizes, inputs, blanks and data sets training should cover.
+        output: Save the guide here, and meanwhile keep a checkpoint beside it for ``resume``.
+        settings: ``flow``, ``objective``, ``mask``, ``start``, ``width``, ``depth``, ``augment`` and ``seed``.
+    """
+    chosen, checkpoint = Settings(**settings), None if output is None else Checkpoint.beside(output)
+    check_outputs([output, checkpoint], [data if isinstance(data, str | Path) else None])
+    if resume and output is None:
+        raise SccnfError("resuming needs the `output` of the unfinished run")
+    binder = model._binder(device, chosen.mask, chosen.seed)
+    designs = Designs(binder.runtime, None if data is None else binder.bind(data, designs_only=True))
+    guide = Guide(
+        training.train(designs, chosen, training.Budget(seconds, steps), progress, checkpoint, resume)
+    )
+    if output is not None and checkpoint is not None:
+        guide.save(output)
+        checkpoint.unlink(missing_ok=True)
+    return guide
+
+
+def infer(
+    model: Model,
+    data: "Data",
+    *,
+    ess: int = 400,
+    raw: bool = False,
+    draws: bool = True,
+    seconds: float | None = None,
+    steps: int | None = None,
+    save: str | Path | None = None,
+    device: Device = "cpu",
+    progress: bool = False,
+    **settings: Any,
+) -> Result:
+    """The whole job: train for this table as long as that pays, and answer it. ``save`` keeps the guide."""
+    chosen = Settings(**settings)
+    request = Request(ess, raw, draws, chosen.seed, progress)
+    check_outputs([save], [data if isinstance(data, str | Path) else None])
+    binder = model._binder(device, chosen.mask, chosen.seed)
+    table = binder.bind(data)
+    if not table.groups:
+        return Result(Answers(binder.runtime, table, binder.lengths, ess * draws))
+    # Uncorrected draws are only as good as the guide, and a saved one will meet other tables.
+    budget = training.Budget(seconds, steps, None if raw or save else len(table.ids) * max(1, ess // 400))
+    guide = Guide(training.train(Designs(binder.runtime, table), chosen, budget, progress))
+    if save is not None:
+        guide.save(save)
+    return guide._answer(table, request)
+
+
+def load(path: str | Path, *, device: Device = "cpu") -> "Guide | Field":
+    """Open a `.sccnf` file. No code in it is run."""
+    saved, chosen = read_saved(path), choose_device(device)
+    if saved.kind == "field":
+        return importlib.import_module("sccnf.fields").Field.from_saved(saved, chosen)
+    if saved.kind != storage.KIND:
+        raise SccnfError(f"{path} holds a {saved.kind}, not a trained guide or field")
+    return Guide(storage.from_saved(saved, chosen))

@@ -1,0 +1,41 @@
+"""`sccnf compile`, which never imports torch."""
+
+import argparse
+import json
+
+from sccnf.cli.model_options import add_model, compilation_of, inputs_of
+from sccnf.cli.options import Commands, add_command
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(commands, "compile", "check a model and show its inverse factorisation", run)
+    add_model(parser)
+    parser.add_argument(
+        "--data", metavar="TABLE", help="take sizes and groups from this table's first data set"
+    )
+    parser.add_argument(
+        "--json", action="store_true", help="list the graph and its inverse element by element"
+    )
+    parser.add_argument(
+        "--plot", metavar="FILE", help="draw graph, inverse and mask to a .png, .svg or .pdf file"
+    )
+
+
+def run(options: argparse.Namespace) -> None:
+    from sccnf.compiler.describe import as_json, as_text
+    from sccnf.compiler.program import Extent
+    from sccnf.files.atomic import check_outputs, replacing
+    from sccnf.runtime.extents import Extents
+
+    check_outputs([options.plot], inputs_of(options))
+    compilation = compilation_of(options)
+    inverse = compilation.at(
+        Extent() if options.data is None else Extents(compilation).first_in(options.data)
+    )
+    if options.plot:
+        from sccnf.compiler.plot import draw, picture_format
+
+        kind, figure = picture_format(options.plot), draw(inverse)
+        with replacing(options.plot) as file:
+            figure.savefig(file, format=kind, dpi=110)
+    print(json.dumps(as_json(inverse)) if options.json else as_text(inverse))

@@ -1,0 +1,98 @@
+"""Options of the commands that take a model."""
+
+import argparse
+import json
+from typing import TYPE_CHECKING, Any
+
+from sccnf.cli.options import add_budget, whole_number
+from sccnf.errors import SccnfError
+
+if TYPE_CHECKING:
+    from sccnf.api import Model
+    from sccnf.compiler.driver import Compilation
+
+SETTINGS = ("objective", "flow", "mask", "start", "width", "depth", "augment")
+
+
+def add_model(parser: argparse.ArgumentParser, metavar: str = "MODEL.ppl") -> None:
+    parser.add_argument("model", metavar=metavar)
+    group = parser.add_argument_group("model")
+    group.add_argument(
+        "--const", action="append", metavar="FILE", help="constants from JSON, npz or safetensors"
+    )
+    group.add_argument(
+        "--set",
+        action="append",
+        type=_assignment,
+        metavar="NAME=VALUE",
+        help="a constant, size or input, such as c=3 or b=[1,2]",
+    )
+    group.add_argument(
+        "--inverse", choices=("auto", "forward", "reverse"), help="NaMI's mode (default: the sparser)"
+    )
+
+
+def add_training(parser: argparse.ArgumentParser) -> None:
+    add_budget(parser)
+    group = parser.add_argument_group("guide")
+    group.add_argument(
+        "--objective",
+        choices=("symmetric", "forward", "backward"),
+        help="the KL to minimise (default symmetric)",
+    )
+    group.add_argument(
+        "--flow", choices=("staged", "ffjord"), help="closed-form, or integrated (default staged)"
+    )
+    group.add_argument(
+        "--mask", choices=("faithful", "dense", "random"), help="what each latent reads (default faithful)"
+    )
+    group.add_argument(
+        "--start",
+        choices=("auto", "anchor", "least-squares", "prior"),
+        help="the Gaussian that the flow corrects (default auto)",
+    )
+    group.add_argument("--width", type=whole_number(1), metavar="N", help="hidden channels for each latent")
+    group.add_argument("--depth", type=whole_number(1), metavar="N", help="hidden layers (default 2)")
+    group.add_argument(
+        "--augment", type=whole_number(0), metavar="N", help="ffjord: extra dimensions for each latent"
+    )
+
+
+def compilation_of(options: argparse.Namespace) -> "Compilation":
+    from sccnf.compiler.driver import Compilation, read_source
+    from sccnf.files.data import as_constants, read_constants
+
+    if options.model.lower().endswith(".sccnf"):
+        raise SccnfError(f"{options.model} is a trained guide, but this command needs the model's .ppl file")
+    given = {name: value for path in options.const or () for name, value in read_constants(path).items()}
+    given |= as_constants(dict(options.set or ()), "--set")
+    return Compilation(read_source(options.model), given, options.inverse or "auto")
+
+
+def model_of(options: argparse.Namespace) -> "Model":
+    from sccnf.compiler.program import Extent
+
+    compilation = compilation_of(options)
+    compilation.check(Extent())  # a wrong program should not have to wait for torch to load
+    from sccnf.api import Model
+
+    return Model(compilation)
+
+
+def training_of(options: argparse.Namespace) -> dict[str, Any]:
+    given = {name: getattr(options, name) for name in (*SETTINGS, "seconds", "steps", "seed", "device")}
+    return {name: value for name, value in given.items() if value is not None} | {"progress": True}
+
+
+def inputs_of(options: argparse.Namespace) -> list[str | None]:
+    return [options.model, getattr(options, "data", None), *(options.const or ())]
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    for parse in (float, json.loads):
+        try:
+            return name.strip(), parse(value)
+        except (ValueError, RecursionError):
+            continue
+    raise argparse.ArgumentTypeError(f"`{text}` is not NAME=VALUE with a number or a list such as [1, 2.5]")

@@ -1,0 +1,57 @@
+"""The values of one column or array, as the model needs them."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from sccnf.files.delimited import MISSING, parse_numbers
+from sccnf.files.table import Array
+
+_CENSORED = re.compile(r"([<>≤≥])=?\s*(.+)")
+
+
+@dataclass(frozen=True)
+class Cells:
+    """``faults`` holds the text of each cell that is neither a number nor blank, by its place."""
+
+    values: Array
+    censored: Array
+    faults: dict[int, str]
+
+
+def as_text(value: object) -> str:
+    """Blank for a missing value. Whole numbers read alike whether they came as integers or floats."""
+    if isinstance(value, float | np.floating):
+        return "" if np.isnan(value) else str(int(value)) if value.is_integer() else repr(float(value))
+    return "" if value is None else str(value).strip()
+
+
+def to_labels(cells: Sequence[object] | Array) -> Cells:
+    return Cells(np.array([as_text(cell) for cell in cells], object), np.zeros(len(cells), np.int8), {})
+
+
+def to_numbers(cells: Sequence[object] | Array, decimal_comma: bool = False) -> Cells:
+    censored, faults = np.zeros(len(cells), np.int8), {}
+    if isinstance(cells, np.ndarray) and cells.dtype.kind in "biuf":
+        return Cells(cells.astype(np.float64), censored, {})
+    texts = [cell if isinstance(cell, str) else as_text(cell) for cell in cells]
+    values = parse_numbers(texts, decimal_comma)
+    for place in np.flatnonzero(np.isnan(values)).tolist():
+        text = texts[place].strip()
+        if text.lower() in ("true", "false"):
+            values[place] = text.lower() == "true"
+        elif text.lower() not in MISSING:
+            if limit := _CENSORED.fullmatch(text):
+                values[place], censored[place] = (
+                    parse_numbers([limit[2]], decimal_comma)[0],
+                    -1 if limit[1] in "<≤" else 1,
+                )
+            if np.isnan(values[place]):
+                faults[place] = text
+    return Cells(values, censored, faults)
+
+
+def not_a_number(name: str, text: str) -> str:
+    return f"{name} is `{text[:40]}`, which is not a number"

@@ -1,0 +1,117 @@
+"""From JSON objects and mappings of arrays to data sets."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from sccnf.errors import SccnfError
+from sccnf.files.cells import Cells, as_text, not_a_number, to_labels, to_numbers
+from sccnf.files.table import Array, Block, Schema, Table
+
+
+def from_objects(objects: Sequence[Any], schema: Schema, place: str) -> Table:
+    """One mapping for each data set, as Stan users keep their data."""
+    ids, faults = [], {}
+    by_shape: dict[object, list[tuple[int, dict[str, Cells]]]] = defaultdict(list)
+    for row, item in enumerate(objects):
+        named = _named(item, schema, place) if isinstance(item, Mapping) else {}
+        ids.append(as_text(named["id"]) if "id" in named else str(row))
+        try:
+            if absent := [name for name in schema.required if name not in named]:
+                raise SccnfError(f"`{absent[0]}` is not given")
+            parsed = {name: _one_array(name, named[name], schema) for name in schema.axes if name in named}
+        except SccnfError as error:
+            if len(objects) == 1:
+                raise SccnfError(f"{place}: {error}") from None
+            faults[row] = str(error)
+            continue
+        for name, cells in parsed.items():
+            if cells.faults:
+                faults.setdefault(row, _first_fault(name, cells, min(cells.faults), cells.values.shape))
+        by_shape[tuple((name, cells.values.shape) for name, cells in parsed.items())].append((row, parsed))
+
+    blocks = []
+    for members in by_shape.values():
+        rows, parts = zip(*members, strict=True)
+        arrays = {name: np.stack([part[name].values for part in parts]) for name in parts[0]}
+        censored = {name: np.stack([part[name].censored for part in parts]) for name in parts[0]}
+        blocks.append(
+            Block(np.array(rows), arrays, {name: marks for name, marks in censored.items() if marks.any()})
+        )
+    return Table(ids, blocks, faults)
+
+
+def from_arrays(mapping: Mapping[str, Any], schema: Schema, place: str) -> Table:
+    """Arrays with the data set on their first axis. One that lacks that axis is shared by all."""
+    named = _named(mapping, schema, place)
+    for name in schema.required:
+        if name not in named:
+            raise SccnfError(f"{place} has no `{name}`; it has {', '.join(map(str, mapping)) or 'nothing'}")
+    parsed = {name: _parse(name, named[name], schema) for name in schema.axes if name in named}
+    count = count_sets({name: cells.values.shape for name, cells in parsed.items()}, schema.axes, place)
+    arrays, censored, faults = {}, {}, {}
+    for name, cells in parsed.items():
+        shape = cells.values.shape[cells.values.ndim - schema.axes[name] :]
+        arrays[name] = np.broadcast_to(cells.values, (count, *shape))
+        if cells.censored.any():
+            censored[name] = np.broadcast_to(cells.censored, (count, *shape))
+        for at in cells.faults:
+            rows = range(count) if cells.values.shape == shape else [at // max(1, int(np.prod(shape)))]
+            faults |= dict.fromkeys(rows, _first_fault(name, cells, at, shape))
+    ids = (
+        [as_text(x) for x in np.ravel(np.array(named["id"], object))]
+        if "id" in named
+        else list(map(str, range(count)))
+    )
+    if len(ids) != count:
+        raise SccnfError(f"{place} has {len(ids)} ids for {count} data sets")
+    return Table(ids, [Block(np.arange(count), arrays, censored)], faults, is_wide=True)
+
+
+def count_sets(shapes: Mapping[str, Sequence[int]], axes: Mapping[str, int], place: str) -> int:
+    counts = {}
+    for name, shape in shapes.items():
+        if len(shape) == axes[name] + 1:
+            counts[name] = shape[0]
+        elif len(shape) != axes[name]:
+            raise SccnfError(
+                f"{place}: `{name}` has shape {list(shape)}, but needs {axes[name]} axes, "
+                "or one more in front for the data sets"
+            )
+    if len(set(counts.values())) > 1:
+        listed = ", ".join(f"`{name}` has {count}" for name, count in counts.items())
+        raise SccnfError(f"{place}: the arrays differ in their number of data sets: {listed}")
+    return next(iter(counts.values()), 1)
+
+
+def _named(mapping: Mapping[str, Any], schema: Schema, place: str) -> dict[str, Any]:
+    keys = {str(key).strip(): key for key in mapping}
+    return {name: mapping[keys[key]] for key, name in schema.match(keys, place).items()}
+
+
+def _parse(name: str, value: Any, schema: Schema) -> Cells:
+    try:
+        array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    except ValueError:
+        raise SccnfError(f"the rows of `{name}` differ in length") from None
+    cells = (to_labels if name in schema.labels else to_numbers)(array.ravel())
+    return Cells(cells.values.reshape(array.shape), cells.censored.reshape(array.shape), cells.faults)
+
+
+def _one_array(name: str, value: Any, schema: Schema) -> Cells:
+    """R writes a number as a list of one and a list of one as a number; a vector may come as a column."""
+    cells, axes = _parse(name, value, schema), schema.axes[name]
+    shape = cells.values.shape
+    if len(shape) != axes:
+        long = tuple(length for length in shape if length != 1)
+        if len(long) > axes or (len(long) < axes and long):
+            raise SccnfError(f"`{name}` has shape {list(shape)}, but has {axes} axes in the model")
+        shape = long or (1,) * axes
+    return Cells(cells.values.reshape(shape), cells.censored.reshape(shape), cells.faults)
+
+
+def _first_fault(name: str, cells: Cells, at: int, shape: tuple[int, ...]) -> str:
+    index: Array | tuple[int, ...] = np.array(np.unravel_index(at % int(np.prod(shape)), shape))
+    return not_a_number(f"{name}[{','.join(map(str, index))}]" if shape else name, cells.faults[at])

@@ -1,0 +1,112 @@
+"""Anchoring a guide on the model's own density: a Gaussian for each data set, found by Fisher scoring.
+
+Any fixed function of the data is a valid start, so nothing here takes a gradient or has to converge.
+Each data set stops on its own, and so gets the same anchor whatever else is in its batch.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sccnf.cnf.masked import with_spare
+from sccnf.compiler.program import Site
+from sccnf.devices import add_at
+from sccnf.guide.start import Start
+from sccnf.runtime.curvature import Curvature, Local
+from sccnf.runtime.instance import impossible_if_undefined
+from sccnf.runtime.precision import Factor, Pattern
+
+_CLOSE_ENOUGH = 0.01  # squared distance to the optimum, in posterior standard deviations
+_ELEMENTS_AT_ONCE = 2_000_000
+_LONGEST_STEP = 2.0  # in prior spreads
+
+
+@dataclass(frozen=True)
+class Anchor:
+    centre: Tensor
+    factor: Factor
+    log_prob: Tensor
+
+    def start(self, pattern: Pattern) -> Start:
+        offset = self.centre - (self.factor.slopes * with_spare(self.centre)[pattern.parents]).sum(1)
+        return Start(offset, self.factor.slopes, self.factor.variances.sqrt())
+
+
+def sets_at_once(curvature: Curvature) -> int:
+    """A deep graph or a GPU pays for each small operation, and so wants larger batches."""
+    scale = (1 + len(curvature.instance.mask.levels) // 20) * (
+        64 if curvature.instance.store.device.type == "cuda" else 1
+    )
+    return max(1, min(_ELEMENTS_AT_ONCE * scale, 50 * _ELEMENTS_AT_ONCE) // curvature.elements)
+
+
+def find_anchor(
+    curvature: Curvature, data: Tensor, u: Tensor, prior_spread: Tensor, iterations: int
+) -> Anchor:
+    """Climb from ``u``, (nodes, sets). Where the density is never positive, the prior's spread remains."""
+    pattern, sets = curvature.pattern, u.shape[1]
+    found = Anchor(
+        u.clone(), Factor(u.new_empty(u.shape), u.new_empty(len(u), pattern.width, sets)), u.new_empty(sets)
+    )
+    active, trust = torch.arange(sets, device=u.device), u.new_ones(sets)
+    steps = (1e-6 * prior_spread).expand_as(u)
+    for iteration in range(iterations + 1):
+        local = curvature.at(u, data, torch.maximum(steps, 1e-11 * u.abs()), prior_spread)
+        pattern.rows(local.precision)[:, 0] += 1e-6 / prior_spread**2
+        factor = pattern.factorise(local.precision)
+        usable = (
+            local.log_prob.isfinite() & (factor.variances > 0).all(0) & factor.slopes.isfinite().all((0, 1))
+        )
+        found.centre[:, active], found.log_prob[active] = u, local.log_prob
+        found.factor.variances[:, active] = torch.where(usable, factor.variances, prior_spread**2)
+        found.factor.slopes[..., active] = torch.where(usable, factor.slopes, 0.0)
+
+        gradient, leverages = _expected_gradient(curvature, local, factor)
+        direction = pattern.solve(factor, gradient)
+        moving = (usable & ((direction * gradient).sum(0) > _CLOSE_ENOUGH) & (trust > 1e-12)).nonzero()[:, 0]
+        if iteration == iterations or not len(moving):
+            break
+        steps = 1e-5 * factor.variances.sqrt()
+        active, trust, u, data, direction, steps = (
+            x[..., moving] for x in (active, trust, u, data, direction, steps)
+        )
+
+        limit = _LONGEST_STEP * prior_spread
+        cautious = direction * trust / (direction.abs() / limit).amax(0).clamp(min=1)
+        moves = [direction, torch.clamp(0.55 * direction, -limit, limit), 0.2 * cautious]
+        candidates = u[:, None] + torch.stack(moves, 1)
+        terms, _ = curvature.instance.terms(candidates, data)
+        gains = sum(term.log_prob.sum(0) for term in terms.values()) - local.log_prob[moving]
+        for site, leverage in leverages.items():
+            kernel = terms[site].kernel
+            proxy = kernel and kernel.proxy()
+            assert proxy is not None
+            excess = (local.spreads[site].scale[..., moving] / proxy[1]).square() - 1
+            gains = gains - 0.5 * (leverage[..., moving].view(*site.shape, 1, -1) * excess).flatten(
+                0, -3
+            ).sum(0)
+        gain, best = impossible_if_undefined(gains).max(0)
+        u = torch.where(gain > 0, candidates.take_along_dim(best[None, None], 1)[:, 0], u)
+        trust = torch.where(gain > 0, (trust * 4).clamp(max=1), trust * 0.1)
+    return found
+
+
+def _expected_gradient(
+    curvature: Curvature, local: Local, factor: Factor
+) -> tuple[Tensor, dict[Site, Tensor]]:
+    """The joint mode of a hierarchy has its scales at 0. So, as in EM, each scale sees its group's
+    residuals with their posterior variance added: the factor's *leverage*."""
+    if not local.spreads:
+        return local.gradient, {}
+    covariance, gradient, leverages = curvature.pattern.covariance(factor), with_spare(local.gradient), {}
+    for site, spread in local.spreads.items():
+        entries = spread.layout.entries
+        near = covariance[torch.minimum(entries, entries.mT)]
+        leverages[site] = ((near * spread.residual[:, None]).sum(2) * spread.residual).sum(1).clamp(0, 1)
+        add_at(
+            gradient,
+            spread.layout.nodes.flatten(),
+            (leverages[site][:, None] * spread.log_scale).flatten(0, 1),
+        )
+    return gradient[:-1], leverages

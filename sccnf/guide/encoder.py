@@ -1,0 +1,84 @@
+"""The learned summary of the data for each node. It runs once for a data set, however many draws follow."""
+
+import os
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import silu
+
+from sccnf.cnf.masked import MaskedLayer, read, with_spare
+from sccnf.devices import add_at
+from sccnf.guide.board import MESSAGE_HOPS, Board, Gathering
+from sccnf.guide.pooling import subtree_sums
+from sccnf.guide.preparation import Preparation, Prepared
+
+_ROW_CHANNELS = int(os.environ.get("RC", 32))
+_MESSAGE_CHANNELS = 16
+_ONLY = slice(0, 1)
+
+
+class RowPool(nn.Module):
+    """Embeds each row of a plate, and gives a node the mean over its subtree with the log of the count."""
+
+    def __init__(self, features: int, outputs: int, has_local: bool) -> None:
+        super().__init__()
+        self.has_local = has_local
+        self.first = MaskedLayer(1, features - 1, _ROW_CHANNELS, silu, gain=1.5)
+        self.second = MaskedLayer(1, _ROW_CHANNELS, _ROW_CHANNELS, silu, gain=1.5)
+        self.output = MaskedLayer(1, (_ROW_CHANNELS + features) * (1 + has_local), outputs, None)
+
+    def forward(self, rows: Tensor, gathering: Gathering) -> Tensor:
+        embedded = self.second(self.first(rows[:, :-1].transpose(0, 1)[None], _ONLY), _ONLY)[0].transpose(
+            0, 1
+        )
+        sums = subtree_sums(torch.cat([embedded, rows], 1) * rows[:, -1:], gathering)
+        means = torch.cat([_mean_and_log_count(total) for total in sums[: 1 + self.has_local]], 1)
+        return self.output(means.transpose(0, 1)[None], _ONLY)[0].transpose(0, 1)
+
+
+def _mean_and_log_count(sums: Tensor) -> Tensor:
+    count = sums[:, -1:].detach()
+    return torch.cat([sums[:, :-1] / count.clamp(min=1), 0.5 * count.log1p()], 1)
+
+
+class Encoder(nn.Module):
+    """Data flow only up the elimination tree, so a node's summary reads its inverse parents alone.
+
+    The anchor's features are the exception: they are a fixed function of all the data.
+    """
+
+    def __init__(self, preparation: Preparation, board: Board, channels: int) -> None:
+        super().__init__()
+        layout = preparation.layout
+        families, has_plates = len(layout.families), bool(layout.columns)
+        inputs = board.direct_slots.shape[1] * (1 + preparation.has_blanks)
+        inputs += board.neighbours.shape[1] * preparation.node_features
+        self.pools = nn.ModuleList(
+            RowPool(features, channels, has_plates) for features in preparation.row_features
+        )
+        self.first = MaskedLayer(families, inputs, channels, silu)
+        self.send = MaskedLayer(families, channels, _MESSAGE_CHANNELS, silu, gain=1.5) if has_plates else None
+        received = has_plates * (MESSAGE_HOPS + 1) * (_MESSAGE_CHANNELS + 1)
+        self.second = MaskedLayer(families, channels + received, channels, silu, gain=1.5)
+        self.outputs = 2 * channels
+
+    def forward(self, prepared: Prepared) -> Tensor:
+        """Shaped (nodes, outputs, sets)."""
+        board, families = prepared.board, prepared.board.all_families
+        inputs = [
+            read(with_spare(prepared.direct), board.direct_slots),
+            read(with_spare(prepared.anchored), board.neighbours),
+        ]
+        pooled = None
+        for pool, rows, gathering in zip(self.pools, prepared.rows, board.row_gatherings, strict=True):
+            if len(rows):
+                pooled = pool(rows, gathering) if pooled is None else pooled + pool(rows, gathering)
+        own = seen = self.first(torch.cat(inputs, 1), families, pooled)
+        if self.send is not None:
+            messages = torch.cat([self.send(own, families), torch.ones_like(own[:, :1])], 1)
+            sums = [
+                add_at(with_spare(torch.zeros_like(messages)), up, messages)[:-1] for up in board.ancestors
+            ]
+            sums.append(subtree_sums(messages, board.node_gathering)[0])
+            seen = torch.cat([own, *map(_mean_and_log_count, sums)], 1)
+        return torch.cat([own, self.second(seen, families)], 1)

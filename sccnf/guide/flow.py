@@ -1,0 +1,50 @@
+"""What both flows have in common."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+
+from torch import Tensor, nn
+
+from sccnf.guide.board import Board
+from sccnf.guide.start import Start
+
+
+@dataclass(frozen=True)
+class Context:
+    """All that a flow knows of some data sets. Every tensor ends in their axis.
+
+    Attributes:
+        drive: The data's contribution to the masked layers, (nodes, channels, sets).
+        parents: For each level, the parents of its nodes in the ``start``; then those of all nodes.
+        centre, spread: Of each node's prior.
+    """
+
+    board: Board
+    start: Start
+    drive: Tensor
+    parents: list[Tensor]
+    centre: Tensor
+    spread: Tensor
+
+    def __getitem__(self, sets: Tensor | slice) -> "Context":
+        count = self.drive.shape[-1]
+        parts = {name: x for name, x in vars(self.start).items() if x is not None}
+        start = Start(**{name: x.expand(*x.shape[:-1], count)[..., sets] for name, x in parts.items()})
+        return replace(self, start=start, drive=self.drive[..., sets])
+
+
+class Flow(nn.Module, ABC):
+    """An invertible map between noise and the latents. Both are float64, (dimensions, draws, sets).
+
+    Each method also returns log |d latents / d noise|, shaped (draws, sets).
+    """
+
+    #: Dimensions for each node: itself, then those that augment it.
+    copies = 1
+    drive_channels: int
+
+    @abstractmethod
+    def from_noise(self, noise: Tensor, context: Context) -> tuple[Tensor, Tensor]: ...
+
+    @abstractmethod
+    def to_noise(self, u: Tensor, context: Context) -> tuple[Tensor, Tensor]: ...

@@ -1,0 +1,96 @@
+"""q(latents | data) for one model at every extent."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from sccnf.cnf.masked import MaskedLayer
+from sccnf.compiler.plates import plan_layout
+from sccnf.compiler.program import Extent
+from sccnf.compiler.sizes import free_sizes, resize
+from sccnf.errors import SccnfError
+from sccnf.guide.board import Board
+from sccnf.guide.encoder import Encoder
+from sccnf.guide.ffjord import Ffjord
+from sccnf.guide.flow import Context, Flow
+from sccnf.guide.preparation import Preparation, Prepared
+from sccnf.guide.settings import Settings
+from sccnf.guide.staged import Staged
+from sccnf.runtime.model import Runtime
+
+
+class Posterior(nn.Module):
+    """Works in unconstrained space, on the latents that are neither discrete nor barren.
+
+    ``reference`` is the largest extent that training sees. A flow with augmenting dimensions a returns
+    them after the nodes, and its density is q(u, a) / r(a), which keeps importance weights exact.
+    """
+
+    def __init__(self, runtime: Runtime, reference: Extent, settings: Settings, has_blanks: bool) -> None:
+        super().__init__()
+        self.runtime, self.reference, self.settings = runtime, reference, settings
+        program = runtime.at(reference).program
+        changes = {size: 1 + k for k, size in enumerate(free_sizes(runtime.compilation, program))}
+        resized = resize(runtime.compilation, program, changes)
+        if resized is not None and settings.mask != "faithful":
+            raise SccnfError(f"a {settings.mask} mask needs fixed sizes: give them with --set")
+        self.layout = layout = plan_layout(runtime.at(reference).mask, resized)
+        board, channels = self.board(reference), settings.channels
+        self.preparation = Preparation(layout, board, settings.start, has_blanks)
+        self.encoder = Encoder(
+            self.preparation, board, max(channels, int(__import__("os").environ.get("EC", 48)))
+        )
+        self.flow: Flow = Staged(layout, channels, settings.depth, self.preparation.is_anchored)
+        if settings.flow == "ffjord":
+            self.flow = Ffjord(layout, channels, settings.depth, settings.augment, settings.mask == "dense")
+        gain = 1.0 if settings.flow == "staged" else 0.1
+        self.drive = MaskedLayer(
+            len(layout.families), self.encoder.outputs, self.flow.drive_channels, None, gain=gain
+        )
+        self.to(runtime.device)
+
+    def board(self, extent: Extent) -> Board:
+        instance = self.runtime.at(extent)
+        return instance.store.once(self.layout, lambda: Board(instance, self.layout))
+
+    def prepare(self, extent: Extent, data: Tensor) -> Prepared:
+        return self.preparation(self.board(extent), data)
+
+    def condition(self, prepared: Prepared) -> Context:
+        board, prior = prepared.board, self.preparation.latents
+        parents = [board.parents[nodes] for nodes, _ in board.levels] + [board.parents]
+        if self.preparation.is_anchored:
+            parents = board.curvature.pattern.parents_by_level + [board.curvature.pattern.parents]
+        drive = self.drive(self.encoder(prepared), board.all_families)
+        return Context(
+            board, prepared.start, drive, parents, prior.centre[board.families], prior.spread[board.families]
+        )
+
+    def noise(self, context: Context, draws: int) -> Tensor:
+        shape = (len(context.board) * self.flow.copies, draws, context.drive.shape[-1])
+        return torch.randn(
+            shape, device=context.drive.device
+        ).double()  # float64 normals cost five times more
+
+    @torch.no_grad()
+    def transport(self, noise: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        """The draws that ``noise`` leads to, and log q there."""
+        u, log_det = self.flow.from_noise(noise, context)
+        return u, log_normal(noise) - log_det - log_normal(u[len(context.board) :])
+
+    def sample(self, context: Context, draws: int) -> tuple[Tensor, Tensor]:
+        return self.transport(self.noise(context, draws), context)
+
+    def augmented(self, u: Tensor) -> Tensor:
+        """Add fresh augmenting dimensions to the nodes' values."""
+        return torch.cat([u, *(torch.randn_like(u) for _ in range(self.flow.copies - 1))])
+
+    def log_prob(self, u: Tensor, context: Context) -> Tensor:
+        """``u`` includes any augmenting dimensions."""
+        noise, log_det = self.flow.to_noise(u, context)
+        return log_normal(noise) - log_det - log_normal(u[len(context.board) :])
+
+
+def log_normal(x: Tensor) -> Tensor:
+    return -0.5 * ((x * x).sum(0) + len(x) * math.log(2 * math.pi))

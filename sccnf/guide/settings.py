@@ -1,0 +1,47 @@
+"""The choices that make one guide differ from another of the same model."""
+
+from dataclasses import dataclass
+
+from sccnf.compiler.masks import MASKS
+from sccnf.errors import SccnfError
+
+FLOWS = ("staged", "ffjord")
+OBJECTIVES = ("symmetric", "forward", "backward")
+STARTS = ("auto", "anchor", "least-squares", "prior")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What `sccnf train` takes besides its budget.
+
+    Attributes:
+        start: The Gaussian that the flow corrects. ``auto`` lets a short trial choose between the first two.
+        width: Hidden channels for each latent; 0 for the flow's default.
+        depth: Hidden layers that read the latents.
+        augment: Extra dimensions for each latent of an ``ffjord`` flow.
+    """
+
+    flow: str = "staged"
+    objective: str = "symmetric"
+    mask: str = "faithful"
+    start: str = "auto"
+    width: int = 0
+    depth: int = 2
+    augment: int = 0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name, known in (("flow", FLOWS), ("objective", OBJECTIVES), ("mask", MASKS), ("start", STARTS)):
+            if getattr(self, name) not in known:
+                raise SccnfError(f"unknown {name} `{getattr(self, name)}`: use one of {', '.join(known)}")
+        for name, least, most in (("width", 0, 1024), ("depth", 1, 16), ("augment", 0, 16)):
+            if not least <= getattr(self, name) <= most:
+                raise SccnfError(f"{name} must be between {least} and {most}, not {getattr(self, name)}")
+        if self.augment and self.flow != "ffjord":
+            raise SccnfError("augmenting dimensions need the `ffjord` flow")
+        if self.start == "anchor" and self.mask == "random":
+            raise SccnfError("the anchor needs every edge of the faithful mask, which a random mask lacks")
+
+    @property
+    def channels(self) -> int:
+        return self.width or (32 if self.flow == "staged" else 16)

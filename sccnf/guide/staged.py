@@ -1,0 +1,133 @@
+"""The staged flow: a neural ODE whose gates are steps, so that it has a closed form."""
+
+import os
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import silu
+
+from sccnf.cnf.masked import Families, MaskedLayer, read, with_spare
+from sccnf.cnf.velocity import Velocity
+from sccnf.compiler.plates import Layout
+from sccnf.guide.flow import Context, Flow
+from sccnf.guide.scaling import squash
+from sccnf.guide.triples import apply_triples
+
+CL = float(os.environ.get("CL", 20))
+TRIPLES = int(os.environ.get("TR", 6))
+_LIMITS = {"log_scale": 15.0, "m": 6.0, "log_w": 3.0, "s": 5.0}
+
+
+class Staged(Flow):
+    """The levels of the inverse graph move one after another.
+
+    While a latent moves its parents stand still, so the masked layers run once and give it a shift, a
+    scale and some triples. Each triple acts for one unit of time, and the shift and scale for one more.
+    """
+
+    lowest: Tensor
+    widths: Tensor
+
+    def __init__(self, layout: Layout, channels: int, depth: int, is_anchored: bool) -> None:
+        super().__init__()
+        families, self.drive_channels = len(layout.families), channels
+        self.first = MaskedLayer(families, layout.width * (1 + is_anchored), channels, silu)
+        self.hidden = nn.ModuleList(
+            MaskedLayer(families, channels, channels, silu, gain=1.5) for _ in range(depth - 1)
+        )
+        self.last = MaskedLayer(families, channels, 2 + 3 * TRIPLES, None, gain=0.01)
+        limits = [
+            _LIMITS["log_scale"],
+            *(_LIMITS[name] for name in ("m", "log_w", "s") for _ in range(TRIPLES)),
+        ]
+        resting = torch.zeros(len(limits))
+        resting[1 : 1 + TRIPLES] = torch.linspace(-1.8, 1.8, TRIPLES)
+        self.register_buffer("widths", 2 * torch.tensor(limits)[:, None, None], persistent=False)
+        self.register_buffer("lowest", resting[:, None, None] - self.widths / 2, persistent=False)
+
+    def to_noise(self, u: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        board, dtype = context.board, self.widths.dtype
+        inputs = read(with_spare(self._as_inputs(u, context, slice(None))), board.parents)
+        shift, log_scale, m, log_w, s = self._parameters_of(inputs, board.all_families, context.drive)
+        v = context.start.whiten(u, context.parents[-1]).clamp(-1e8, 1e8).to(dtype)
+        noise, log_slope = apply_triples(
+            (v - shift) * (-log_scale).exp(), m.flip(1), log_w.flip(1), -s.flip(1)
+        )
+        return noise.double(), (log_scale - log_slope).sum(0, dtype=u.dtype) + context.start.log_scale()
+
+    def from_noise(self, noise: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        board, start, dtype = context.board, context.start, self.widths.dtype
+        u = noise.new_zeros(len(board) + 1, *noise.shape[1:])
+        known = noise.new_zeros(len(u), 1 + (start.centre is not None), *noise.shape[1:], dtype=dtype)
+        log_det = start.log_scale().expand(noise.shape[1:])
+        for level, (nodes, families) in enumerate(board.levels):
+            # The first level has no parents, so its layers run once for all draws.
+            inputs = read(known if level else known[:, :, :1], board.parents[nodes])
+            shift, log_scale, *triples = self._parameters_of(inputs, families, context.drive[nodes])
+            x, log_slope = apply_triples(noise[nodes].to(dtype), *triples)
+            v = torch.addcmul(shift, x, log_scale.exp())
+            u[nodes] = torch.addcmul(
+                start.shift(u, context.parents[level], nodes), start.scale[nodes, None], v
+            )
+            if level + 1 < len(board.levels):
+                known[nodes] = self._as_inputs(u[nodes], context, nodes)
+            log_det = log_det + (log_scale + log_slope).sum(0, dtype=u.dtype)
+        return u[:-1], log_det
+
+    def velocity(self, context: Context) -> tuple[Velocity, list[float]]:
+        """The same flow as an ODE on rows (draws × sets, nodes), and the times at which its gates switch."""
+        board, start, sets = context.board, context.start, context.drive.shape[-1]
+
+        def velocity(t: Tensor, z: Tensor, _: Sequence[Tensor]) -> Tensor:
+            level, stage = divmod(int(t), TRIPLES + 1)
+            (nodes, families), u = board.levels[level], z.T.unflatten(1, (-1, sets))
+            inputs = read(with_spare(self._as_inputs(u, context, slice(None))), board.parents[nodes])
+            shift, log_scale, m, log_w, s = self._parameters_of(inputs, families, context.drive[nodes])
+            moving = torch.zeros_like(u)
+            if stage < TRIPLES:
+                w = log_w[:, stage].exp()
+                moving[nodes] = s[:, stage] / w * torch.tanh(w * (u[nodes] - m[:, stage]))
+            else:
+                shift = (
+                    start.shift(with_spare(u), context.parents[level], nodes)
+                    + start.scale[nodes, None] * shift
+                )
+                moving[nodes] = shift + (log_scale + start.scale[nodes, None].log()) * (
+                    u[nodes] - shift * (t - int(t))
+                )
+            return moving.flatten(1).T
+
+        return velocity, [float(time) for time in range(len(board.levels) * (TRIPLES + 1) + 1)]
+
+    def _as_inputs(self, u: Tensor, context: Context, nodes: slice) -> Tensor:
+        """A latent as its children see it: against its prior, and against the anchor if there is one."""
+        frames = [(context.centre, context.spread)]
+        if context.start.centre is not None and context.start.spread is not None:
+            frames.append((context.start.centre, context.start.spread))
+        standard = [
+            ((u - centre[nodes, None]) / spread[nodes, None]).to(self.widths.dtype)
+            for centre, spread in frames
+        ]
+        return squash(torch.stack(standard, 1) * 0.5) * 2
+
+    def _parameters_of(self, inputs: Tensor, families: Families, drive: Tensor) -> tuple[Tensor, ...]:
+        """Shift and log scale, then m, log w and s with the triples along axis 1."""
+        h = self.first(inputs, families, drive[:, :, None])
+        for layer in self.hidden:
+            h = layer(h, families)
+        outputs = self.last(h, families)
+        if outputs.requires_grad and self.training and CL:
+            outputs.register_hook(_clip_rows)
+        shift, free = outputs.split([1, len(self.widths)], 1)
+        bounded = torch.addcmul(self.lowest, self.widths, torch.sigmoid(free * (4 / self.widths)))
+        log_scale, *triples = bounded.split([1, TRIPLES, TRIPLES, TRIPLES], 1)
+        return shift[:, 0], log_scale[:, 0], *triples
+
+
+def _clip_rows(gradient: Tensor) -> Tensor:
+    """One draw deep in a funnel, or not finite at all, must not set the direction of a whole step."""
+    gradient = gradient.nan_to_num(0, 0, 0)
+    sizes = gradient.abs().sum(1, keepdim=True) + 1e-30
+    typical = sizes.sqrt().mean((2, 3), keepdim=True).square()
+    return gradient * (CL * typical / sizes).clamp(max=1)

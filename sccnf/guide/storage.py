@@ -1,0 +1,69 @@
+"""A trained guide in a `.sccnf` file."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from sccnf.compiler.driver import Compilation
+from sccnf.compiler.errors import Source
+from sccnf.compiler.program import Extent
+from sccnf.devices import seeded
+from sccnf.files.saved import Saved
+from sccnf.guide.posterior import Posterior
+from sccnf.guide.settings import Settings
+from sccnf.guide.training import Trained
+from sccnf.runtime.model import Runtime
+from sccnf.training.loop import History
+
+KIND = "guide"
+
+
+def to_saved(trained: Trained) -> Saved:
+    posterior = trained.posterior
+    compilation = posterior.runtime.compilation
+    settings = {
+        "name": Path(compilation.source.name).name,  # the rest of a path is nobody else's business
+        "source": compilation.source.text,
+        "inverse": compilation.mode,
+        "settings": asdict(posterior.settings),
+        "reference": asdict(posterior.reference),
+        "has_blanks": posterior.preparation.has_blanks,
+        "sizes": trained.sizes,
+        "history": asdict(trained.history),
+        "simulations": trained.simulations,
+    }
+    tensors = {f"weights/{name}": tensor for name, tensor in posterior.state_dict().items()}
+    return Saved(
+        KIND,
+        settings,
+        tensors | {f"constants/{name}": torch.tensor(x) for name, x in compilation.given.items()},
+    )
+
+
+def from_saved(saved: Saved, device: torch.device) -> Trained:
+    def tensors(folder: str) -> dict[str, torch.Tensor]:
+        return {name.removeprefix(folder): x for name, x in saved.tensors.items() if name.startswith(folder)}
+
+    header, given = saved.settings, {name: x.numpy() for name, x in tensors("constants/").items()}
+    settings = Settings(**header["settings"])
+    compilation = Compilation(Source(header["name"], header["source"]), given, header["inverse"])
+    reference = Extent(
+        tuple(map(tuple, header["reference"]["sizes"])),
+        tuple((name, tuple(groups)) for name, groups in header["reference"]["groups"]),
+    )
+    with seeded(0, device):  # loading must not use up the caller's random numbers
+        posterior = Posterior(
+            Runtime(compilation, device, settings.mask, settings.seed),
+            reference,
+            settings,
+            header["has_blanks"],
+        )
+    posterior.load_state_dict(tensors("weights/"))
+    sizes = {size: (low, high) for size, (low, high) in header["sizes"].items()}
+    return Trained(
+        posterior.eval().requires_grad_(False),
+        sizes,
+        History.from_dict(header["history"]),
+        header["simulations"],
+    )

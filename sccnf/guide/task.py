@@ -1,0 +1,150 @@
+"""Posterior approximation as a task for the training loop."""
+
+import os
+from collections import deque
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sccnf.cnf.solve import SolverError
+from sccnf.compiler.program import Extent
+from sccnf.guide.examples import Contrast, Examples, contrast, own_examples, simulated_examples
+from sccnf.guide.objective import contrastive_loss, forward_loss, trimmed_mean
+from sccnf.guide.posterior import Posterior
+from sccnf.runtime.designs import Designs
+
+_DRAWS = int(os.environ.get("K", 3))
+_SETS = int(os.environ.get("B", 96))
+_STEPS_PER_BLOCK = int(os.environ.get("SPB", 8))
+_REUSE = int(os.environ.get("RU", 4))
+_MIX = int(os.environ.get("MIX", 3))
+_WARM = float(os.environ.get("WARM", 0))
+_KEPT_BLOCKS = 32
+_OWN_SHARE = 0.3
+_NODES_IN_A_BATCH, _ROWS_IN_A_BATCH = 8192, 16_384
+_HELD_OUT_SETS, _HELD_OUT_DRAWS = 384, 7
+_WORST_SCORE = 30.0
+
+
+@dataclass
+class _Held:
+    examples: Examples
+    weight: float
+
+
+class GuideTask:
+    """Works through *blocks* of data sets, each of one extent and good for several steps.
+
+    Simulating, anchoring and drawing then run on large batches, and their cost is shared. An anchored
+    block is used several times, each time with new draws.
+    """
+
+    def __init__(self, posterior: Posterior, designs: Designs) -> None:
+        self.posterior, self.designs = posterior, designs
+        self.has_density = posterior.runtime.example.has_density
+        self.objective = posterior.settings.objective if self.has_density else "forward"
+        self.score_name = "symmetric KL" if self.has_density else "-log q"
+        self.simulations = 0
+        self._reuse = _REUSE if posterior.preparation.is_anchored else 1
+        self._kept: deque[Examples] = deque(maxlen=_KEPT_BLOCKS)
+        self._own: list[Examples] = []
+        self._batches: list[Contrast] = []
+        self._blocks = 0
+        self._held_out = self._hold_out()
+
+    def loss(self, done: float) -> Tensor:
+        if not self._batches:
+            for _ in range(_MIX if self.designs.ranges or self.designs.groups else 1):
+                self._batches += self._next_block(done)
+            self._batches = [self._batches[k] for k in torch.randperm(len(self._batches)).tolist()]
+        batch = self._batches.pop()
+        log_q = self.posterior.log_prob(batch.u, self.posterior.condition(batch.prepared))
+        if len(log_q) == 1:
+            return forward_loss(log_q)
+        return contrastive_loss(log_q, batch.log_p, batch.log_proposal, self.objective)
+
+    def score(self) -> float:
+        total = 0.0
+        for held in self._held_out:
+            if self.has_density:
+                try:
+                    terms = contrast(self.posterior, held.examples, _HELD_OUT_DRAWS).symmetric_kl()
+                except SolverError:
+                    return float("inf")
+                terms = terms.clamp(max=_WORST_SCORE + len(held.examples.prepared.board))
+            else:
+                assert held.examples.u is not None
+                terms = -self.posterior.log_prob(
+                    held.examples.u, self.posterior.condition(held.examples.prepared)
+                )
+            total += held.weight * trimmed_mean(terms)
+        return total / sum(held.weight for held in self._held_out)
+
+    def _batch_sets(self, extent: Extent, points: int) -> int:
+        board = self.posterior.board(extent)
+        sets = _SETS * (1 + _DRAWS) // points * (8 if self.posterior.runtime.device.type == "cuda" else 1)
+        rows = sum(map(len, board.rows))
+        return max(
+            2,
+            min(
+                sets,
+                max(16, _NODES_IN_A_BATCH // (max(1, len(board)) * points)),
+                _ROWS_IN_A_BATCH // max(1, rows),
+            ),
+        )
+
+    def _hold_out(self) -> list[_Held]:
+        designs, held = self.designs, []
+        count = 4 if len(designs.groups) > 1 or any(designs.ranges.values()) else 1
+        for _ in range(count):
+            extent, group = designs.choose()
+            sets = max(4, min(_HELD_OUT_SETS, 4 * self._batch_sets(extent, 1 + _DRAWS)) // count)
+            held.append(
+                _Held(simulated_examples(self.posterior, designs, extent, group, sets), 1 - _OWN_SHARE)
+            )
+            if group is not None and group.is_observed and self.has_density:
+                held.append(_Held(own_examples(self.posterior, group, max(4, sets // 4)), _OWN_SHARE))
+        return held
+
+    def _next_block(self, done: float) -> list[Contrast]:
+        draws = 0 if self.objective == "forward" or done < _WARM else _DRAWS
+        examples = self._next_examples(1 + draws)
+        if draws:
+            block = contrast(self.posterior, examples, draws)
+            examples.u = block.refresh()
+        else:
+            assert examples.u is not None
+            block = Contrast(
+                examples.prepared, examples.u, *torch.zeros_like(examples.u[:1]).expand(2, -1, -1)
+            )
+        size = -(-len(examples.prepared) // _STEPS_PER_BLOCK)
+        return [block[start : start + size] for start in range(0, len(examples.prepared), size)]
+
+    def _next_examples(self, points: int) -> Examples:
+        designs = self.designs
+        if (
+            designs.groups
+            and all(x.is_observed for x in designs.groups)
+            and points > 1
+            and torch.rand(()) < _OWN_SHARE
+        ):
+            # These are kept for good, so that each one's draw has time to find its posterior.
+            rows = sum(len(group.rows) for group in designs.groups)
+            if len(self._own) < min(_KEPT_BLOCKS, len(designs.groups) + rows // (_SETS * _STEPS_PER_BLOCK)):
+                group = designs.choose_group()
+                self._own.append(
+                    own_examples(
+                        self.posterior, group, _STEPS_PER_BLOCK * self._batch_sets(group.extent, points)
+                    )
+                )
+            self._own.append(self._own.pop(0))
+            return self._own[-1]
+        self._blocks += 1
+        if len(self._kept) < 2 or self._blocks % self._reuse == 0:
+            extent, group = designs.choose()
+            sets = _STEPS_PER_BLOCK * self._batch_sets(extent, points)
+            self._kept.append(simulated_examples(self.posterior, designs, extent, group, sets))
+            self.simulations += sets
+            return self._kept[-1]
+        return self._kept[int(torch.randint(len(self._kept), ()))]

@@ -1,0 +1,168 @@
+"""Making a guide: calibrate it on simulations, choose its start, and train it."""
+
+import hashlib
+import time
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import torch
+
+from sccnf.devices import seeded
+from sccnf.errors import SccnfError
+from sccnf.guide.anchor import find_anchor, sets_at_once
+from sccnf.guide.examples import finite_simulations
+from sccnf.guide.posterior import Posterior
+from sccnf.guide.settings import Settings
+from sccnf.guide.task import GuideTask
+from sccnf.runtime.curvature import Curvature
+from sccnf.runtime.designs import Designs
+from sccnf.training.checkpoint import Checkpoint
+from sccnf.training.loop import History, fit
+from sccnf.training.schedule import Plateau, Schedule
+from sccnf.training.soap import Soap
+
+_RATE = {"staged": 6e-3, "ffjord": 1e-2}
+_MAX_GRADIENT_NORM = 5.0
+_PILOT_SETS, _PILOT_ELEMENTS = 4096, 4_000_000
+_TRIAL_SETS, _MOST_STRAYS = 192, 0.12
+# What one nat of symmetric KL costs in answering one data set, counted in training steps.
+_STEPS_PER_NAT = 3.0
+
+
+@dataclass(frozen=True)
+class Budget:
+    """With neither limit, training lasts as long as it pays: for a table of ``rows``, or else for any number."""
+
+    seconds: float | None = None
+    steps: int | None = None
+    rows: int | None = None
+
+    def schedule(self, has_density: bool) -> Schedule:
+        if not has_density:  # -log q has no zero to be relative to
+            return Schedule(
+                self.seconds,
+                self.steps,
+                Plateau(gain=0.02, relative_gain=0, min_steps=1000, max_steps=20_000),
+            )
+        price = 0.0 if self.rows is None else 1 / (_STEPS_PER_NAT * self.rows)
+        plateau = Plateau(
+            gain=0.004, relative_gain=0.15, step_price=price, enough=0.01, min_steps=100, max_steps=12_000
+        )
+        return Schedule(self.seconds, self.steps, plateau)
+
+
+@dataclass(frozen=True)
+class Trained:
+    """``sizes`` is the range of each size that training covered."""
+
+    posterior: Posterior
+    sizes: dict[str, tuple[int, int]]
+    history: History
+    simulations: int
+
+
+def train(
+    designs: Designs,
+    settings: Settings,
+    budget: Budget,
+    progress: bool,
+    checkpoint: Path | None = None,
+    resume: bool = False,
+) -> Trained:
+    program = designs.runtime.example
+    if not program.has_density and settings.objective == "backward":
+        raise SccnfError(
+            "the backward KL needs a density, which a model with `noise` or `observe y = ...` lacks"
+        )
+    schedule, started = budget.schedule(program.has_density), time.perf_counter()
+    with seeded(settings.seed, designs.runtime.device):
+        posterior, history, simulations = _with_start(designs, settings), History(), 0
+        if len(posterior.board(designs.largest)):
+            task, saving = GuideTask(posterior, designs), None
+            if checkpoint is not None:
+                identity = {**asdict(settings), "model or data": _fingerprint(designs)}
+                saving = Checkpoint(checkpoint, {"guide": posterior}, identity, resume)
+            if schedule.seconds is not None:  # setting up is part of the budget
+                schedule.seconds = max(
+                    schedule.seconds / 2, schedule.seconds - (time.perf_counter() - started)
+                )
+            optimizer = Soap(posterior.parameters(), _RATE[settings.flow])
+            history = fit(
+                task,
+                optimizer,
+                schedule,
+                max_gradient_norm=_MAX_GRADIENT_NORM,
+                progress=progress,
+                checkpoint=saving,
+            )
+            simulations = task.simulations
+    ending = (
+        "These count as impossible; the prior is not renormalised"
+        if program.has_density
+        else "These are left out"
+    )
+    designs.warn_of_failures(ending)
+    return Trained(posterior.eval().requires_grad_(False), designs.size_ranges(), history, simulations)
+
+
+def calibrated(designs: Designs, settings: Settings) -> Posterior:
+    """An untrained guide, which equals its start."""
+    extent = designs.largest
+    posterior = Posterior(designs.runtime, extent, settings, designs.has_blanks)
+    board, group = posterior.board(extent), designs.group_at(extent)
+    sets = max(8, min(_PILOT_SETS, _PILOT_ELEMENTS // board.instance.elements))
+    u, simulated = finite_simulations(designs, extent, group, sets)
+    typical = simulated
+    if (
+        group is not None and group.is_observed
+    ):  # vague priors must not squeeze the user's own data into one point
+        own = group.data[:, torch.randint(len(group.rows), (sets,), device=u.device)]
+        typical = torch.cat([own, simulated[:, : sets // 2]], 1)
+        typical = typical[:, torch.randperm(typical.shape[1], device=u.device)]
+    if not typical.shape[1]:
+        raise designs.nothing_finite()
+    posterior.preparation.calibrate(board, u[:, 0], simulated, typical)
+    return posterior
+
+
+def _with_start(designs: Designs, settings: Settings) -> Posterior:
+    can_anchor = Curvature.is_affordable(designs.runtime.at(designs.largest))
+    if settings.start == "anchor" and not can_anchor:
+        raise SccnfError("this model cannot be anchored: it has no density, or its cliques are too large")
+    if settings.start != "auto":
+        return calibrated(designs, settings)
+    if can_anchor and settings.mask == "faithful":
+        anchored = calibrated(designs, replace(settings, start="anchor"))
+        if anchored.layout.columns or stray_share(anchored, designs) <= _MOST_STRAYS:
+            return anchored
+    return calibrated(designs, replace(settings, start="least-squares"))
+
+
+def stray_share(posterior: Posterior, designs: Designs) -> float:
+    """How often the true latents lie on another hill than the anchor's. A start that hops between hills
+    as the data change is harder to correct than one that spans them."""
+    extent = designs.largest
+    board, preparation = posterior.board(extent), posterior.preparation
+    sets = max(8, min(_TRIAL_SETS, sets_at_once(board.curvature)))
+    u, data = finite_simulations(designs, extent, designs.group_at(extent), sets)
+    if not data.shape[1]:
+        return 0.0
+    anchor, pattern = preparation.anchor(board, data), board.curvature.pattern
+    from_truth = find_anchor(board.curvature, data, u[:, 0], preparation.latents.spread[board.families], 20)
+    distance = anchor.start(pattern).whiten(from_truth.centre[:, None], pattern.parents)[:, 0].square().sum(0)
+    # Where the anchor's climb merely stalled far below, as on a vague prior's wilder draws, no start does better.
+    is_rival = from_truth.log_prob - anchor.log_prob < 100
+    return float(((distance > 9 + len(board)) & is_rival).double().mean())
+
+
+def _fingerprint(designs: Designs) -> str:
+    compilation = designs.runtime.compilation
+    digest = hashlib.sha256(
+        f"{compilation.source.text} {compilation.mode} {sorted(compilation.given)}".encode()
+    )
+    for array in (
+        *(compilation.given[name] for name in sorted(compilation.given)),
+        *(g.data.cpu().numpy() for g in designs.groups),
+    ):
+        digest.update(array.tobytes())
+    return digest.hexdigest()

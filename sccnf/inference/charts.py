@@ -1,0 +1,76 @@
+"""Coordinate systems in which a posterior may look simple. No single one suits every data set."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from sccnf.guide.start import Start
+from sccnf.inference.target import Target, in_pieces
+from sccnf.runtime import prior
+
+
+class Chart(Protocol):
+    """Shapes are (nodes, draws, sets)."""
+
+    def __getitem__(self, sets: Tensor) -> "Chart": ...
+
+    def to_latents(self, x: Tensor, target: Target) -> Tensor: ...
+
+    def from_latents(self, u: Tensor, target: Target) -> tuple[Tensor, Tensor]:
+        """The coordinates x, and log |du/dx|."""
+
+
+@dataclass(frozen=True)
+class Whitened:
+    """The Gaussian at the best mode is standard here."""
+
+    start: Start
+    levels: tuple[slice, ...]
+    parents: list[Tensor]  # of each level, then of all nodes
+
+    def __getitem__(self, sets: Tensor) -> "Whitened":
+        start = Start(*(x[..., sets] for x in (self.start.offset, self.start.slopes, self.start.scale)))
+        return Whitened(start, self.levels, self.parents)
+
+    def to_latents(self, x: Tensor, target: Target) -> Tensor:
+        return self.start.colour(x, self.levels, self.parents)
+
+    def from_latents(self, u: Tensor, target: Target) -> tuple[Tensor, Tensor]:
+        return self.start.whiten(u, self.parents[-1]), self.start.log_scale().expand(u.shape[1:])
+
+
+class NonCentred:
+    """The prior is about standard here, which straightens the neck of a funnel."""
+
+    def __getitem__(self, sets: Tensor) -> "NonCentred":
+        return self
+
+    def to_latents(self, x: Tensor, target: Target) -> Tensor:
+        return in_pieces(lambda piece: [prior.centre(target.instance, piece, target.data)], x, 4 * len(x))[0]
+
+    def from_latents(self, u: Tensor, target: Target) -> tuple[Tensor, Tensor]:
+        return prior.uncentre(target.instance, u, target.data)
+
+
+class FlowNoise:
+    """The guide is standard here, so a guide that is nearly right needs only a small correction."""
+
+    def __getitem__(self, sets: Tensor) -> "FlowNoise":
+        return self
+
+    def to_latents(self, x: Tensor, target: Target) -> Tensor:
+        return target.from_noise(x)[0]
+
+    def from_latents(self, u: Tensor, target: Target) -> tuple[Tensor, Tensor]:
+        x, log_det = target.to_noise(u)
+        return x, log_det
+
+
+def moments(x: Tensor, shares: Tensor, is_dense: bool) -> tuple[Tensor, Tensor]:
+    """Mean and covariance of (..., dimensions, draws) under ``shares`` that sum to 1; else the variances as a column."""
+    x = torch.where(shares[..., None, :] > 0, x, 0.0).nan_to_num(0, 0, 0)
+    mean = x @ shares[..., None]
+    weighted = (x - mean) * shares[..., None, :].sqrt()
+    return mean, weighted @ weighted.mT if is_dense else weighted.square().sum(-1, keepdim=True)

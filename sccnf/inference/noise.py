@@ -1,0 +1,69 @@
+"""The random numbers behind the flow's draws.
+
+Each data set reads its own stretch of a long seeded sequence, chosen by its id. So its draws do not depend
+on the rest of the table, and the sequence's density is worked out once rather than for every draw.
+"""
+
+import math
+import zlib
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sccnf.devices import seeded
+
+_WIDE_SHARE, _WIDE_SCALE = (
+    0.04,
+    2.5,
+)  # of the draws have one coordinate from a Student-t of 2 degrees, this wide
+_PAGE_ELEMENTS, _LONGEST_PAGE = 1 << 22, 1 << 17
+_KEPT_PAGES = 4
+
+
+def keys_of(ids: Sequence[str], device: torch.device) -> Tensor:
+    keys = torch.tensor(
+        [zlib.crc32(text.encode(errors="replace")) for text in ids], dtype=torch.int64, device=device
+    )
+    return (keys * 0x2C1B3C6D) >> 24  # similar ids have similar checksums
+
+
+class Noise:
+    def __init__(self, seed: int, is_defensive: bool) -> None:
+        self.seed, self.is_defensive = seed, is_defensive
+        self._pages: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+
+    def read(self, keys: Tensor, dimensions: int, start: int, stop: int) -> tuple[Tensor, Tensor]:
+        """Draws ``start`` to ``stop`` of each data set, (dimensions, draws, sets), and their log density."""
+        length, parts = min(_LONGEST_PAGE, max(1024, _PAGE_ELEMENTS // max(1, dimensions))), []
+        for page in range(start // length, -(-stop // length)):
+            noise, log_density = self._page(page, dimensions, length, keys.device)
+            draws = torch.arange(
+                max(start, page * length), min(stop, (page + 1) * length), device=keys.device
+            )
+            places = (draws[:, None] + keys) % length
+            parts.append((noise[:, places], log_density[places]))
+        return torch.cat([part[0] for part in parts], 1), torch.cat([part[1] for part in parts])
+
+    def _page(self, page: int, dimensions: int, length: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        if (page, dimensions) not in self._pages:
+            if len(self._pages) >= _KEPT_PAGES:
+                self._pages.popitem()
+            with seeded(zlib.crc32(f"{self.seed} {page}".encode()), device):
+                self._pages[page, dimensions] = self._draw(dimensions, length, device)
+        return self._pages[page, dimensions]
+
+    def _draw(self, dimensions: int, length: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        noise = torch.randn(dimensions, length, device=device).double()
+        if not self.is_defensive or not dimensions:
+            return noise, _log_normal(noise).sum(0)
+        share = _WIDE_SHARE / dimensions
+        is_wide = torch.rand(dimensions, length, device=device) < share
+        spreads = noise.new_empty(int(is_wide.sum())).exponential_().rsqrt() * _WIDE_SCALE
+        noise[is_wide] *= spreads
+        wide = -1.5 * (2 + (noise / _WIDE_SCALE).square()).log() + math.log(share / _WIDE_SCALE)
+        return noise, torch.logaddexp(_log_normal(noise) + math.log1p(-share), wide).sum(0)
+
+
+def _log_normal(x: Tensor) -> Tensor:
+    return -0.5 * (x * x + math.log(2 * math.pi))

@@ -1,0 +1,162 @@
+"""Answering a table of data sets."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from sccnf.devices import seeded
+from sccnf.errors import SccnfError
+from sccnf.files.table import Array
+from sccnf.guide.posterior import Posterior
+from sccnf.inference import surprise
+from sccnf.inference.answers import Answers
+from sccnf.inference.importance import FlowProposal, first_draws
+from sccnf.inference.ladder import Ladder, Outcome
+from sccnf.inference.noise import Noise, keys_of
+from sccnf.inference.target import Target, in_pieces, sets_at_once
+from sccnf.inference.weights import resample, weigh
+from sccnf.runtime.binding import Binder, DataSets, Group
+
+_FEWEST_AUDITED, _AUDITED_SHARE = 64, 0.002
+_HIGHEST_ESS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Request:
+    ess: int = 400
+    raw: bool = False
+    keep_draws: bool = False
+    seed: int = 0
+    progress: bool = False
+
+    def __post_init__(self) -> None:
+        if not 2 <= self.ess <= _HIGHEST_ESS or self.ess != int(self.ess):
+            raise SccnfError(f"ess must be a whole number between 2 and {_HIGHEST_ESS:,}, not {self.ess}")
+
+
+@torch.no_grad()
+def answer(
+    posterior: Posterior,
+    binder: Binder,
+    data: DataSets,
+    trained_sizes: Mapping[str, tuple[int, int]],
+    request: Request,
+) -> Answers:
+    """A sample of the rows goes first and is searched for lost modes. If one has any, every row is."""
+    runtime = posterior.runtime
+    answers = Answers(runtime, data, binder.lengths, request.ess * request.keep_draws)
+    is_raw = request.raw or not runtime.example.has_density
+    valid = np.sort(np.concatenate([np.zeros(0, np.int64), *(group.rows for group in data.groups)]))
+    audited = np.random.default_rng(request.seed).permutation(valid)[
+        : 0 if is_raw else _FEWEST_AUDITED + int(_AUDITED_SHARE * len(valid))
+    ]
+    ladder, plain_noise = Ladder(request.ess, request.seed), Noise(request.seed, is_defensive=False)
+    interval = 0.2 if sys.stderr.isatty() else 10
+    bar = tqdm(
+        desc="inferring",
+        total=len(valid),
+        unit=" data sets",
+        disable=not request.progress,
+        mininterval=interval,
+    )
+    with seeded(request.seed, runtime.device), bar:
+        for is_audit in (True, False):
+            search_all = is_audit or ladder.found_lost_mass
+            for group in data.groups:
+                for rows, target in _batches(
+                    posterior, data, group, np.isin(group.rows, audited) == is_audit, request.ess
+                ):
+                    answers.note(rows, reason=_outside_training(group, trained_sizes))
+                    if is_raw:
+                        _record_raw(answers, rows, group, FlowProposal(target, plain_noise), request.ess)
+                    for outcome in () if is_raw else ladder.climb(target, search_all):
+                        _record(answers, rows[outcome.sample.sets.cpu().numpy()], group, target, outcome)
+                    bar.update(len(rows))
+    return answers
+
+
+def _batches(
+    posterior: Posterior, data: DataSets, group: Group, chosen: Array, ess: int
+) -> Iterator[tuple[Array, Target]]:
+    if not chosen.any():
+        return
+    instance, device = posterior.board(group.extent).instance, group.data.device
+    held = first_draws(ess) * 4 * (1 + len(instance.mask)) + 64 * len(instance.graph.data)
+    batch = sets_at_once(held, device)
+    for places in np.array_split(np.flatnonzero(chosen), -(-int(chosen.sum()) // batch)):
+        rows, values = group.rows[places], group.data[:, places]
+        context = posterior.condition(posterior.prepare(group.extent, values))
+        yield rows, Target(posterior, context, values, keys_of([data.ids[row] for row in rows], device))
+
+
+def _outside_training(group: Group, trained: Mapping[str, tuple[int, int]]) -> str:
+    return "; ".join(
+        f"{size} = {value} is outside the trained range, {trained[size][0]} to {trained[size][1]}"
+        for size, value in group.extent.sizes
+        if not trained[size][0] <= value <= trained[size][1]
+    )
+
+
+def _record(answers: Answers, rows: Array, group: Group, target: Target, outcome: Outcome) -> None:
+    sample, weights = outcome.sample, outcome.sample.weights
+    answers.note(rows, method=outcome.method, ess=weights.ess, k_hat=weights.k_hat)
+    if outcome.reasons:
+        notes = answers.text["reason"][rows]
+        reasons = ["; ".join(filter(None, pair)) for pair in zip(outcome.reasons, notes, strict=True)]
+        answers.note(rows, verdict="unreliable", reason=reasons)
+        return
+    data, instance = target.data[:, sample.sets], target.instance
+    some = sample.u.take_along_dim(resample(weights.shares, surprise.DRAWS)[None], 1)
+    parts = torch.arange(len(rows)).split(sets_at_once(4 * surprise.DRAWS * instance.elements, data.device))
+    atypical = torch.cat([surprise.is_atypical(instance, some[..., part], data[:, part]) for part in parts])
+    answers.note(rows, verdict="ok", log_evidence=weights.log_evidence, atypical=atypical)
+    _fill(answers, rows, group, target[sample.sets], sample.u, weights.shares)
+
+
+def _record_raw(answers: Answers, rows: Array, group: Group, proposal: FlowProposal, draws: int) -> None:
+    """The flow's own draws. Their weights are reported where the model has a density, but never applied."""
+    target = proposal.target
+    u, log_density = proposal.draw(0, draws)
+    answers.note(rows, verdict="unchecked", method="flow")
+    if target.instance.program.has_density and draws >= first_draws(2):
+        weights = weigh(target.log_joint(u) - log_density)
+        answers.note(rows, ess=weights.ess, k_hat=weights.k_hat)
+    is_finite = u.isfinite().all(0).all(0)
+    failed = ~is_finite.cpu().numpy()
+    answers.note(
+        rows[failed],
+        verdict="unreliable",
+        reason="the flow's draws are not finite: these data are far from all it was trained on",
+    )
+    if is_finite.any():
+        _fill(
+            answers,
+            rows[~failed],
+            group,
+            target[is_finite],
+            u[..., is_finite],
+            torch.full_like(log_density[:, is_finite], 1 / draws),
+        )
+
+
+def _fill(answers: Answers, rows: Array, group: Group, target: Target, u: Tensor, shares: Tensor) -> None:
+    instance, names = target.instance, target.instance.program.results
+    size = sum(instance.program.variables[name].size for name in names)
+    for part in torch.arange(len(rows)).split(sets_at_once(4 * size * len(shares), u.device)):
+        data = target.data[:, part]
+        arrays = in_pieces(
+            lambda piece, data=data: list(instance.results(piece, data).values()),
+            u[..., part],
+            instance.elements // 4,
+        )  # type: ignore[misc]
+        chosen = None
+        if answers.kept_draws:
+            chosen = resample(shares[:, part], answers.kept_draws)[torch.randperm(answers.kept_draws)]
+        answers.fill(
+            rows[part.numpy()], group.labels, dict(zip(names, arrays, strict=True)), shares[:, part], chosen
+        )

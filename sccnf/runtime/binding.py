@@ -1,0 +1,133 @@
+"""Binding a user's arrays to a model: sizes, groups, shapes and supports."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sccnf.compiler.arrays import show
+from sccnf.compiler.errors import CompileError
+from sccnf.compiler.graph import Numbering
+from sccnf.compiler.program import Extent, Shape, Site, element_name
+from sccnf.compiler.sizes import array_shapes
+from sccnf.errors import SccnfError
+from sccnf.files.data import Data, read_table
+from sccnf.files.table import Array, Block
+from sccnf.runtime.extents import Extents, Labels
+from sccnf.runtime.instance import Instance
+from sccnf.runtime.model import Runtime
+from sccnf.runtime.observations import find_faults, misplaced_limits
+
+
+@dataclass(frozen=True)
+class Group:
+    """The valid data sets of one extent: their rows in the table, and their data as (elements, sets)."""
+
+    extent: Extent
+    rows: Array
+    data: Tensor
+    labels: Labels
+    is_observed: bool  # or else these are only designs, with 1 in place of each observation
+
+
+@dataclass(frozen=True)
+class DataSets:
+    """``faults`` says, by row, why a data set is invalid."""
+
+    ids: list[str]
+    groups: list[Group]
+    faults: dict[int, str]
+
+
+class Binder(Extents):
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__(runtime.compilation)
+        self.runtime = runtime
+
+    def bind(self, data: Data, designs_only: bool = False) -> DataSets:
+        """With ``designs_only``, the observations may be absent."""
+        schema = self.schema("input") if designs_only else self.schema("input", "observed")
+        if not schema.required and not designs_only:
+            raise SccnfError("the model observes nothing: write `observe` before each statement about data")
+        table = read_table(data, schema)
+        faults, groups = dict(table.faults), []
+        for block, extent, labels in self.split(table, faults):
+            try:
+                groups.append(self._group(block, extent, labels, faults))
+            except SccnfError as error:
+                reason = f"{error.span}: {error.message}" if isinstance(error, CompileError) else str(error)
+                faults |= dict.fromkeys(block.rows.tolist(), reason)
+        return DataSets(table.ids, _merged([group for group in groups if len(group.rows)]), faults)
+
+    def _group(self, block: Block, extent: Extent, labels: Labels, faults: dict[int, str]) -> Group:
+        instance = self.runtime.at(extent)
+        program, count = instance.program, len(block.rows)
+        check_shapes({name: x.shape[1:] for name, x in block.arrays.items()}, instance)
+        for name, value in {**program.constants, **program.sizes}.items():
+            for k, *index in (
+                np.argwhere(~np.isclose(block.arrays[name], value, 1e-9, 0)) if name in block.arrays else ()
+            ):
+                given, expected = block.arrays[name][(k, *index)], np.asarray(value)[tuple(index)]
+                reason = f"{element_name(name, tuple(index))} is {given:g} in the data, but {expected:g} in the model"
+                faults.setdefault(int(block.rows[k]), reason)
+
+        def flat(arrays: Mapping[str, Array], absent: float) -> Tensor:
+            names = {site.name for site in instance.graph.data.sites}
+            shapes = {name: (count, *program.variables[name].shape) for name in names}
+            tensors = {
+                name: torch.tensor(arrays.get(name, np.full(shape, absent))).double()
+                for name, shape in shapes.items()
+            }
+            return flatten(instance.graph.data, tensors, count).to(self.runtime.device)
+
+        data = flat(block.arrays, 1.0)
+        is_observed = all(site.name in block.arrays for site in instance.graph.data.sites)
+        found = find_faults(instance, data, only_inputs=not is_observed)
+        if block.censored:
+            found = misplaced_limits(instance, data, flat(block.censored, 0.0)) | found
+        for k, reason in found.items():
+            faults.setdefault(int(block.rows[k]), reason)
+        valid = np.flatnonzero(~np.isin(block.rows, list(faults)))
+        return Group(extent, block.rows[valid], data[:, valid], labels, is_observed)
+
+
+def check_shapes(shapes: Mapping[str, Shape], instance: Instance) -> None:
+    program = instance.program
+    expected = array_shapes(program) | {name: value.shape for name, value in program.constants.items()}
+    for name, shape in shapes.items():
+        if tuple(shape) != expected.get(name, ()) and (math.prod(shape) or math.prod(expected[name])):
+            at = (
+                " at " + ", ".join(f"{size} = {value}" for size, value in program.sizes.items())
+                if program.sizes
+                else ""
+            )
+            raise SccnfError(
+                f"{name} has {show(tuple(shape))}, but the model{at} needs {show(expected[name])}"
+            )
+
+
+def site_values(site: Site, array: Tensor) -> Tensor:
+    """A site's elements of its variable, from (sets, *shape) to (*site.shape, 1, sets)."""
+    positions = torch.as_tensor(site.target.positions(), device=array.device)
+    return array.reshape(len(array), -1).T[positions].unsqueeze(-2)
+
+
+def flatten(numbering: Numbering, arrays: Mapping[str, Tensor], sets: int) -> Tensor:
+    parts = [site_values(site, arrays[site.name]).flatten(0, -2) for site in numbering.sites]
+    return torch.cat(parts) if parts else torch.zeros(0, sets, dtype=torch.float64)
+
+
+def _merged(groups: Sequence[Group]) -> list[Group]:
+    alike: dict[object, list[Group]] = defaultdict(list)
+    for group in groups:
+        alike[group.extent, tuple(group.labels.items()), group.is_observed].append(group)
+    return [
+        replace(
+            parts[0], rows=np.concatenate([x.rows for x in parts]), data=torch.cat([x.data for x in parts], 1)
+        )
+        for parts in alike.values()
+    ]

@@ -1,0 +1,156 @@
+"""What the model alone says of a data set, before any latent is known."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sccnf.compiler.distributions import SIGNATURES
+from sccnf.compiler.program import Assign, Constant, Expr, Law, reads
+from sccnf.runtime.instance import Instance
+from sccnf.runtime.supports import Region
+
+
+def fixed_values(instance: Instance, data: Tensor) -> Mapping[Expr, Tensor]:
+    """The operands of the observations' laws that depend on no latent."""
+    outputs = [x for site in instance.graph.data.sites if site.role == "observed" for x in site.operands()]
+    tape = instance.store.once(
+        "fixed", lambda: instance.record(lambda site: (), _without_latents(instance, outputs))
+    )
+    return instance.run(
+        tape, lambda step, _: instance.in_passes(instance.part(data[:, None], step.site), step)
+    )
+
+
+def _without_latents(instance: Instance, exprs: list[Expr]) -> list[Expr]:
+    """Judged by whole arrays, so that their tape never reaches a latent."""
+    statements = instance.program.body.statements
+    random = {site.target.variable for site in instance.graph.latents.sites}
+    sources = [
+        (s.target.variable, {x.variable for x in reads(s.value)}) for s in statements if isinstance(s, Assign)
+    ]
+    while reached := {
+        target for target, read in sources if target not in random and not random.isdisjoint(read)
+    }:
+        random |= reached
+    return [expr for expr in exprs if random.isdisjoint(x.variable for x in reads(expr))]
+
+
+def _fixed_region(law: Law, values: Mapping[Expr, Tensor]) -> Region:
+    low, high = (None if end is None else values.get(end) for end in (law.support.low, law.support.high))
+    return Region(law.support.kind, low, high)
+
+
+def unconstrained_data(instance: Instance, data: Tensor) -> Tensor:
+    """The data as networks should see them: logs of positive numbers and counts, censored values at their limit."""
+    parts = [data[:0]]
+    for site in instance.graph.data.sites:
+        x, law = instance.part(data[:, None], site), site.law
+        if law is not None and law.name == "Censored" and law.base is not None:
+            values = fixed_values(instance, data)
+            low, high = (
+                values.get(law.arguments[key]) if key in law.arguments else None for key in ("low", "high")
+            )
+            x, law = x.clamp(low, high) if low is not None or high is not None else x, law.base
+        if law is not None and isinstance(law.support.low, Constant) and not law.support.low.value.any():
+            if law.support.kind == "integer":
+                x = x.log1p() if law.support.high is None else x
+            elif _is_open(law) and law.name != "Rician":
+                x = x.logit() if law.name == "Beta" else x.log()
+        parts.append(x.flatten(0, -3)[:, 0])
+    return torch.cat(parts)
+
+
+def _is_open(law: Law) -> bool:
+    return _is_open(law.base) if law.base else SIGNATURES[law.name].is_open
+
+
+def find_faults(instance: Instance, data: Tensor, only_inputs: bool = False) -> dict[int, str]:
+    """For each data set that no value of the latents can explain, the element at fault and why."""
+    faults: dict[int, str] = {}
+    for column, reason in (*_outside_support(instance, data, only_inputs), *needed_blanks(instance, data)):
+        faults.setdefault(column, reason)
+    return faults
+
+
+def misplaced_limits(instance: Instance, data: Tensor, marks: Tensor) -> dict[int, str]:
+    """A cell such as `<0.5`, marked -1, or `>9`, marked 1, must name the limit that censors it."""
+    values, numbering, faults = fixed_values(instance, data), instance.graph.data, {}
+    for site in numbering.sites:
+        x, marked = (instance.part(flat[:, None], site) for flat in (data, marks))
+        for side, sign, mark in (("low", "<", -1), ("high", ">", 1)):
+            end = site.law.arguments.get(side) if site.law and site.law.name == "Censored" else None
+            limit = values[end] if end is not None and end in values else torch.full_like(x, math.nan)
+            for place, column in (
+                ((marked == mark) & ~torch.isclose(x, limit, 1e-9, 0)).flatten(0, -2).nonzero().tolist()
+            ):
+                number = numbering.slices[site].start + place
+                cell = f"{numbering.name(number)} is {sign}{data[number, column]:g}"
+                faults[column] = f"{cell}, but the model does not censor it at that limit"
+            x.copy_(
+                torch.where((marked == mark) & limit.isfinite(), limit, x)
+            )  # rounding must not uncensor it
+    return faults
+
+
+def _outside_support(instance: Instance, data: Tensor, only_inputs: bool) -> Iterator[tuple[int, str]]:
+    values, numbering = fixed_values(instance, data), instance.graph.data
+    for site in numbering.sites:
+        x = instance.part(data[:, None], site)
+        is_checked = site.role == "observed" and not only_inputs
+        law = site.law if is_checked and site.law and site.law.name != "VonMises" else None
+        region, is_open = (
+            (_fixed_region(law, values), _is_open(law) and law.name != "Truncated")
+            if law
+            else (Region(), False)
+        )
+        inside = region.contains(x, is_open)
+        if law and law.name == "Censored" and region.kind == "integer":
+            inside = Region("real", region.low, region.high).contains(x)
+        for end in (region.low, region.high):
+            inside = inside if end is None else inside | end.isnan()
+        is_blank = x.isnan().reshape(site.factors, -1, x.shape[-1]).any(1, keepdim=True)
+        wrong = (~inside.reshape(site.factors, -1, x.shape[-1]) & ~is_blank).flatten(0, 1)
+        for column in wrong.any(0).nonzero()[:, 0].tolist():
+            place = int(wrong[:, column].nonzero()[0])
+            number = numbering.slices[site].start + place
+            low, high = (
+                infinite if end is None else float(end.expand_as(x)[..., 0, column].flatten()[place])
+                for end, infinite in ((region.low, -math.inf), (region.high, math.inf))
+            )
+            yield (
+                column,
+                f"{numbering.name(number)} is {data[number, column]:.15g}, but must be {region.describe(low, high, is_open)}",
+            )
+
+
+def needed_blanks(instance: Instance, data: Tensor) -> Iterator[tuple[int, str]]:
+    is_blank = data.isnan()
+    columns = is_blank.any(0).nonzero()[:, 0]
+    if not len(columns):
+        return
+    if not instance.graph.read_data and not any(site.event for site in instance.graph.data.sites):
+        return
+    patterns, which = np.unique(is_blank[:, columns].T.cpu().numpy(), axis=0, return_inverse=True)
+    reasons = [_blank_fault(instance, frozenset(np.flatnonzero(pattern).tolist())) for pattern in patterns]
+    yield from (
+        (column, reasons[k]) for column, k in zip(columns.tolist(), which.ravel(), strict=True) if reasons[k]
+    )
+
+
+def _blank_fault(instance: Instance, blanks: frozenset[int]) -> str:
+    graph = instance.graph
+    needed = blanks & graph.read_data
+    for site in instance.sites:
+        if site.role == "input" or not (needed or (site.is_data and site.event)):
+            continue
+        for own, _, parents in graph.factors(site):
+            missing = [number for number in own if number in blanks] if site.is_data else []
+            if missing and len(missing) < len(own):
+                return f"{graph.data.name(missing[0])} is blank, but the rest of its vector is not"
+            if not missing and not parents.isdisjoint(needed):
+                reader = (graph.data if site.is_data else graph.latents).name(own[0])
+                return f"{graph.data.name(min(parents & needed))} is blank, but {reader} depends on it"
+    return ""
