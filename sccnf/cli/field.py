@@ -157,6 +157,7 @@ def _add_sampler(parser: argparse.ArgumentParser) -> None:
         "--sampler", choices=SAMPLERS, default="ipndm", help="default ipndm, at 17 evaluations"
     )
     group.add_argument("--steps", type=whole_number(2), metavar="T", help="noise levels of a fixed grid")
+    group.add_argument("--published-grid", action="store_true", help="ipndm: use the grid of heun")
     group.add_argument("--tolerance", type=positive_number, default=1e-4, help="of rk45 (default 1e-4)")
     group.add_argument(
         "--anchor", choices=("time", "level"), default="time", help="rk45's clock: for pfgm, log z or z"
@@ -290,6 +291,7 @@ def _sampler(options: argparse.Namespace) -> "Sampler":
         options.noise,
         options.temperature,
         options.clip_prior,
+        options.published_grid,
     )
 
 

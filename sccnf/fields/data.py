@@ -135,9 +135,9 @@ def _read_labels(labels: Labels, rows: int) -> Any:
 def _from_sheet(path: Path, reading: Reading) -> Dataset:
     names = [*(reading.columns or ()), reading.label_column]
     sheet = read_sheet(path, expected=[name for name in names if name and name[0].isalpha()])
-    if sheet.names is None:
+    if sheet.names is None and not set(names) & set(sheet.headings):  # nothing to go by but position
         return Dataset(str(path), sheet.numbers(range(len(sheet.columns))))
-    chosen, label, found = _bind(str(path), sheet.names, reading)
+    chosen, label, found = _bind(str(path), sheet.headings, reading)
     return Dataset(
         str(path), sheet.numbers(chosen), None if label is None else label_text(sheet.text(label)), found
     )

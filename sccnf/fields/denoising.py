@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sccnf.fields.flow import DATA_SCALE, Batch, Network
+from sccnf.fields.flow import DATA_SCALE, Batch, Network, power_grid
 from sccnf.fields.kernel import Kernel, per_row
 from sccnf.fields.paths import Coefficients, Path
 
@@ -76,10 +76,12 @@ class DenoisingFlow:
         at = self.path.at(torch.tensor(self.times, dtype=torch.float64))
         return (at.sigma / at.alpha).clamp(_LOWEST_LEVEL, _HIGHEST_LEVEL).tolist()
 
+    @property
+    def negligible_level(self) -> float:
+        return max(self.levels[0], 0.01)
+
     def grid(self, points: int) -> list[float]:
-        """Even in the seventh root of the level, as in EDM."""
-        low, high = (level ** (1 / 7) for level in self.levels)
-        return [(high + k / (points - 1) * (low - high)) ** 7 for k in range(points)]
+        return power_grid(self.levels[-1], self.levels[0], points, power=7)  # EDM's
 
     def velocity(self, t: Tensor, x: Tensor, context: Sequence[Tensor], /) -> Tensor:
         at = self.path.at(t)

@@ -118,6 +118,10 @@ class PoissonFlow:
         jumps = [self.substitute_below] if _Z_MIN < self.substitute_below < self.reach.z_max else []
         return _Z_MIN, *jumps, self.reach.z_max
 
+    @property
+    def negligible_level(self) -> float:
+        return 2 * _Z_MIN  # heavy tails make the noise several times z
+
     def grid(self, points: int) -> list[float]:
         """Even in log z."""
         top = self.reach.z_max

@@ -14,6 +14,7 @@ from sccnf.fields.design import Design
 from sccnf.files.arrays import Array
 from sccnf.files.atomic import replacing
 from sccnf.files.images import write_grid
+from sccnf.files.sheet import default_names
 
 
 @dataclass(frozen=True)
@@ -46,16 +47,17 @@ class Samples:
             write_grid(path, self.design.units.to_pictures(self.values), per_line)
         elif suffix == ".csv":
             write_csv(path, self._columns())
-        else:
-            arrays: dict[str, Any] = {"values": self.values} | (
-                {} if self.labels is None else {"labels": self.labels}
-            )
+        elif suffix == ".npy":
             with replacing(path) as stream:
-                np.save(stream, self.values) if suffix == ".npy" else np.savez(stream, **arrays)
+                np.save(stream, self.values)
+        else:
+            labels: dict[str, Any] = {} if self.labels is None else {"labels": self.labels}
+            with replacing(path) as stream:
+                np.savez(stream, values=self.values, **labels)
 
     def _columns(self) -> dict[str, Array]:
         table, reading = self.values.reshape(len(self), -1), self.design.reading
-        names = reading.columns or [f"x{k}" for k in range(table.shape[1])]
+        names = reading.columns or default_names(table.shape[1])
         columns = {
             name: column.astype(np.int64) if whole and np.abs(column).max() < 2**53 else column
             for name, column, whole in zip(names, table.T, self.design.units.whole, strict=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sccnf.cnf.solve import Solver, integrate
 from sccnf.errors import SccnfError
-from sccnf.fields.flow import Flow
+from sccnf.fields.flow import Flow, power_grid
 from sccnf.fields.kernel import row_norm
 from sccnf.fields.poisson import PoissonFlow
 
@@ -27,6 +27,8 @@ class Sampler:
         name: One of ``SAMPLERS``; ``langevin`` is Euler with a Langevin corrector before each step.
         steps: Noise levels of a fixed grid. By default ``ipndm`` takes as many as make 17 evaluations,
             ``heun`` 18 (35 evaluations), and the Euler samplers 100.
+        published_grid: Give ``ipndm`` the grid of the other samplers. Its own spends fewer of its steps at
+            the two extremes of noise, and ends nearer the exact solution.
         tolerance: The error that ``rk45`` allows in a step.
         anchor: The clock of ``rk45``: the method's own ``time`` (log z for PFGM) or its noise ``level`` (z).
         noise: α: before each step of a fixed grid, add Gaussian noise of α times the level.
@@ -42,6 +44,7 @@ class Sampler:
     noise: float = 0.0
     temperature: float = 1.0
     clip_prior: bool = False
+    published_grid: bool = False
 
     def __post_init__(self) -> None:
         adaptive = self.name == "rk45"
@@ -90,8 +93,7 @@ def decode(
 
     top = flow.levels[-1]
     slope = _Slope(flow, analytic_first=sampler.name == "ipndm" and top >= _FAR)
-    steps = sampler.steps or {"ipndm": 17 + slope.analytic_first, "heun": 18}.get(sampler.name, 100)
-    levels = flow.levels[::-1] if sampler.name == "rk45" else flow.grid(steps)
+    levels = _levels(flow, sampler, slope.analytic_first)
 
     def before_step(level: float, u: Tensor) -> Tensor:
         if sampler.noise:
@@ -111,6 +113,15 @@ def decode(
     u = integrate(slope, start, levels, context, solver=solver, before_step=before_step).z
     u = before_step(levels[-1], u)
     return u - levels[-1] * slope(u.new_tensor(levels[-1]), u, context), slope.evaluations
+
+
+def _levels(flow: Flow, sampler: Sampler, analytic_first: bool) -> Sequence[float]:
+    if sampler.name == "rk45":
+        return flow.levels[::-1]
+    steps = sampler.steps or {"ipndm": 17 + analytic_first, "heun": 18}.get(sampler.name, 100)
+    if sampler.name == "ipndm" and not sampler.published_grid:
+        return power_grid(flow.levels[-1], flow.negligible_level, steps, power=12)
+    return flow.grid(steps)
 
 
 @dataclass

@@ -144,7 +144,7 @@ def train_field(
 def _training_data(data: Data, labels: Labels, reading: Reading, conditional: bool) -> Dataset:
     dataset = load_dataset(data, labels, reading)
     if reading.columns is not None and dataset.reading.columns is None:
-        raise SccnfError(f"columns cannot be chosen: {dataset.source} is not a table with a header")
+        raise SccnfError(f"columns cannot be chosen: {dataset.source} is not a table with those names")
     if reading.resize is not None and dataset.reading.resize is None:
         raise SccnfError(f"only a folder of images can be resized, and {dataset.source} is none")
     return dataset if conditional else replace(dataset, labels=None)

@@ -58,6 +58,11 @@ def test_columns_and_labels_are_found_by_name_in_any_case_and_order(tmp_path):
     assert (dataset.values.tolist(), dataset.labels.tolist()) == ([[1, 2], [3, 4]], ["007", "NA"])
 
 
+def test_columns_without_a_header_are_numbered(tmp_path):
+    dataset = load_dataset(written(tmp_path, "a.csv", "1,2,cat\n3,4,dog\n"), "V3")
+    assert (dataset.values.tolist(), dataset.labels.tolist()) == ([[1, 2], [3, 4]], ["cat", "dog"])
+
+
 @pytest.mark.parametrize("text", ["cat\ndog\ncat\n", "species\ncat\ndog\ncat\n", "label\ncat\ndog\ncat"])
 def test_a_file_of_labels_may_have_a_header(tmp_path, text):
     assert load_dataset(TABLE, written(tmp_path, "labels.csv", text)).labels.tolist() == ["cat", "dog", "cat"]
@@ -67,10 +72,10 @@ def test_a_file_of_labels_may_have_a_header(tmp_path, text):
     ("content", "message"),
     [
         (CLEAN.replace("3.25", "NA"), "line 3, column `x`: the value is missing"),
-        (BODY.replace("1.5", ""), "line 1, column 1: the value is missing"),
+        (BODY.replace("1.5", ""), "line 1, column `V1`: the value is missing"),
         (CLEAN.replace("1.5,-2", "NaN,NaN"), "line 2, column `x`: the value is missing"),
         (CLEAN.replace("1.5", "1.5 kg"), "line 2, column `x`: `1.5 kg` is not a finite number"),
-        (BODY.replace("1.5", "1.5 kg"), "line 1, column 1: `1.5 kg` is not a finite number"),
+        (BODY.replace("1.5", "1.5 kg"), "line 1, column `V1`: `1.5 kg` is not a finite number"),
         (CLEAN.replace("6000.5", "inf"), "line 4, column `y`: `inf` is not"),
         (CLEAN.replace("3.25,4", "3.25"), "line 3: expected 2 cells, but found 1"),
         (BODY.replace("1.5,-2", "1.5,-2,7"), "line 1: expected 2 cells, but found 3"),
@@ -80,6 +85,8 @@ def test_a_file_of_labels_may_have_a_header(tmp_path, text):
         ("x;y\n1,5;1.234\n2,5;7\n", "`1.234` has a point"),
         ("x\n1,5\n2,5\n", "more cells than the header"),
         ("x,x\n1,2\n3,4\n", "2 columns named `x`"),
+        ("400.5,410.5\n" + BODY.replace("6000", "6") * 4, "line 1 may be data or a header"),
+        ("2019,2020\n" + BODY * 4, "line 1 may be data or a header"),
         ("\n", "is empty"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
     ],

@@ -124,7 +124,7 @@ def test_heun_has_its_known_value_and_second_order():
 
 
 def test_ipndm_has_its_known_values_with_and_without_the_analytic_first_step():
-    assert end_from_80(Sampler()) == (pytest.approx(0.510389, abs=1e-6), 17)
+    assert end_from_80(Sampler(published_grid=True)) == (pytest.approx(0.510389, abs=1e-6), 17)
     flow = centred()
     solution = integrate(flow.slope, 80 * ONE.view(1, 1), flow.grid(17), [None], solver=Solver("ipndm"))
     assert flow.denoise(solution.z, [None]).item() == pytest.approx(0.511781, abs=1e-6)
