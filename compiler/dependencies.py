@@ -70,7 +70,10 @@ class SetMachine:
             return nothing(axes)
         match "ode" if step.expr.derivative else PRIMITIVES[step.expr.function].pattern:
             case "elementwise":
-                return self._union(*inputs)
+                sets = self._union(*inputs)
+                for factor in _constants(step) if step.expr.function == "multiply" else ():
+                    sets = sets if factor is None or factor.all() else np.where(factor == 0, EMPTY, sets)
+                return sets
             case "reduce" | "determinant":
                 return union_after(first, axes)
             case "mix":
@@ -78,20 +81,22 @@ class SetMachine:
             case "matrix":
                 return union_after(first, axes - 2)[..., None, None]
             case "scan":
-                return self._running_union(first)
+                return self._running_union(np.broadcast_to(first, (*first.shape[:-1], step.shape[-1])))
             case "choose":
                 return self._union(union_after(first, axes), inputs[1])
             case "cholesky":
                 lower = np.tri(step.shape[-1], dtype=bool)
-                blocks = self._running_union(union_after(np.where(lower, first, EMPTY), axes - 1))
-                return np.where(lower, blocks[..., None], EMPTY)
+                rows = self._running_union(np.where(lower, first, EMPTY))
+                return np.where(
+                    lower, self._union(rows, self._running_union(rows[..., -1])[..., None, :]), EMPTY
+                )
             case "matmul":
-                left, right = step.expr.operands
-                if isinstance(left, Constant):
-                    return self._through_constant(left.value, inputs[1])
+                left, right = _constants(step)
+                if left is not None:
+                    return self._through_constant(left, inputs[1])
                 flipped = inputs[0].swapaxes(-1, -2)
-                if isinstance(right, Constant):
-                    return self._through_constant(right.value.swapaxes(-1, -2), flipped).swapaxes(-1, -2)
+                if right is not None:
+                    return self._through_constant(right.swapaxes(-1, -2), flipped).swapaxes(-1, -2)
                 return self._union(_by_column(flipped).swapaxes(-1, -2), _by_column(inputs[1]))
         return self._union(*(union_after(sets, 1) for sets in inputs)).reshape(-1, *[1] * (axes - 1))
 
@@ -116,7 +121,7 @@ class SetMachine:
 
     def _through_constant(self, matrix: NDArray[np.float64], columns: Sets) -> Sets:
         """``matrix @ columns``, where a zero in the matrix is no dependency."""
-        if matrix.all() or len(matrix) not in (1, len(columns)):
+        if matrix.all():
             return _by_column(columns)
         batch = np.broadcast_shapes(matrix.shape[:-2], columns.shape[:-2])
         used = np.broadcast_to(matrix != 0, batch + matrix.shape[-2:])
@@ -124,10 +129,21 @@ class SetMachine:
         result = np.full((*batch, matrix.shape[-2], columns.shape[-1]), EMPTY)
         for where in np.ndindex(batch):
             patterns, which = np.unique(used[where], axis=0, return_inverse=True)
-            rows = [_by_column(columns[where][pattern])[0] if pattern.any() else result[where][0] for pattern in patterns]
+            rows = [
+                _by_column(columns[where][pattern])[0] if pattern.any() else result[where][0]
+                for pattern in patterns
+            ]
             self._spend(sum(len(sets) for row in rows for sets in row))
             result[where] = np.stack(rows)[which.ravel()]
         return result
+
+
+def _constants(step: Call) -> list[NDArray[np.float64] | None]:
+    """The operands' values where they are constant, and known for the passes that this step runs."""
+    return [
+        x.value if isinstance(x, Constant) and len(x.value) in (1, step.shape[0]) else None
+        for x in step.expr.operands
+    ]
 
 
 def _by_column(sets: Sets) -> Sets:

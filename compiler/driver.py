@@ -1,18 +1,21 @@
 """The compiler's passes, in order."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from sccnf.compiler import limits, syntax
 from sccnf.compiler.checker import check
-from sccnf.compiler.errors import Source
+from sccnf.compiler.errors import CompileError, Source
 from sccnf.compiler.graph import build_graph
 from sccnf.compiler.inverse import MODES, Inverse, invert
 from sccnf.compiler.parser import parse
 from sccnf.compiler.program import Extent, Floats, Program
 from sccnf.errors import SccnfError
+
+_TELLING_SIZE = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +39,18 @@ class Compilation:
 
     def at(self, extent: Extent) -> Inverse:
         """The inverse, which holds the graph, which holds the program."""
-        return invert(build_graph(self.check(extent)), self.mode)
+        return invert(build_graph(self.check(extent)), self._mode_for_all_sizes)
+
+    @cached_property
+    def _mode_for_all_sizes(self) -> str:
+        """One set of weights must fit every extent, so `auto` is settled once, where plates are not tiny."""
+        example = self.check(Extent()) if self.mode == "auto" else None
+        if example is None or not example.sizes.keys() - self.given.keys():
+            return self.mode
+        for sizes in (tuple((size, max(value, _TELLING_SIZE)) for size, value in example.sizes.items()), ()):
+            with suppress(CompileError):
+                return invert(build_graph(self.check(Extent(sizes)))).mode
+        return self.mode
 
 
 def read_source(path: str | Path) -> Source:

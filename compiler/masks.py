@@ -53,18 +53,6 @@ class Mask:
             nodes[latent] = nodes[self.inverse.tree[latent]]
         return {site: nodes[buckets] for site, buckets in self.inverse.buckets.items()}
 
-    @cached_property
-    def subtrees(self) -> tuple[Ints, Ints]:
-        """Places in a depth-first order: each node's own, and the one after its last descendant's."""
-        tree = self.tree.tolist()
-        sizes, starts, taken = [1] * len(tree) + [0], [0] * len(tree), [1] * len(tree) + [0]
-        for node in reversed(range(len(tree))):
-            sizes[tree[node]] += sizes[node]
-        for node, parent in enumerate(tree):
-            starts[node] = (starts[parent] if parent >= 0 else 0) + taken[parent]
-            taken[parent] += sizes[node]
-        return np.array(starts, np.int64), np.array(starts, np.int64) + np.array(sizes[:-1], np.int64)
-
     def data(self) -> tuple[Ints, ...]:
         """What each node reads of the data, in full."""
         if self.listed_data is not None:
@@ -86,7 +74,10 @@ def build_mask(inverse: Inverse, kind: str = "faithful", seed: int = 0) -> Mask:
     parents = [[inverse.rank[parent] for parent in inverse.parents[latent]] for latent in order]
     data = None
     if kind != "faithful":
-        earlier, known = np.tri(len(order), k=-1, dtype=bool), np.ones((len(order), len(inverse.graph.data)), bool)
+        earlier, known = (
+            np.tri(len(order), k=-1, dtype=bool),
+            np.ones((len(order), len(inverse.graph.data)), bool),
+        )
         if earlier.sum() + known.size > limits.INVERSE_EDGES:
             raise SccnfError(f"a {kind} mask is limited to {limits.INVERSE_EDGES:,} possible edges")
         if kind == "random":
@@ -94,7 +85,10 @@ def build_mask(inverse: Inverse, kind: str = "faithful", seed: int = 0) -> Mask:
             faithful_data = inverse.data_parents()
             earlier[earlier] = rng.permutation(earlier.sum()) < sum(map(len, parents))
             known[known] = rng.permutation(known.size) < sum(len(faithful_data[latent]) for latent in order)
-        parents, data = [np.flatnonzero(row).tolist() for row in earlier], [np.flatnonzero(row) for row in known]
+        parents, data = (
+            [np.flatnonzero(row).tolist() for row in earlier],
+            [np.flatnonzero(row) for row in known],
+        )
 
     depths: list[int] = []
     for found in parents:

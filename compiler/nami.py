@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-# Past this many neighbours, their costs are not refreshed: that would be cubic, and any order is faithful.
+# Past this many neighbours or rivals, their costs are not refreshed: that would be cubic, and any order is faithful.
 _WIDEST_REFRESH = 64
 
 
@@ -82,12 +82,18 @@ def eliminate(
                 if len(parents) <= _WIDEST_REFRESH:
                     for third in members(gained):  # a new edge helps whoever sees both its ends
                         changed |= neighbours[other] & neighbours[third]
+                if len(costs) <= _WIDEST_REFRESH and data[latent] & ~data[other]:
+                    changed |= neighbours[other]
                 neighbours[other] = (neighbours[other] | gained) & ~(1 << latent)
                 data[other] |= data[latent]
             removed.append(Eliminated(latent, parents, data[latent].bit_count()))
             neighbours[latent] = data[latent] = 0
 
-            stale = [other for other in members(changed) if other in costs] if len(parents) <= _WIDEST_REFRESH else []
+            stale = (
+                [other for other in members(changed) if other in costs]
+                if len(parents) <= _WIDEST_REFRESH
+                else []
+            )
             for other in downstream[latent]:
                 waiting[other] -= 1
                 stale += [other] * (not waiting[other])

@@ -17,7 +17,7 @@ Pattern = Literal[
     "scan",  # the last axis, up to the same place
     "mix",  # all of the last axis
     "matmul",
-    "cholesky",  # the leading block, up to the same row
+    "cholesky",  # its own row and the leading block, up to its column
     "matrix",  # all of the last two axes
     "determinant",
     "choose",  # one of the last axis, by a computed index
@@ -53,7 +53,9 @@ _NUMPY_BINARY = (
     "add arctan2 divide equal floor_divide greater greater_equal hypot less less_equal logaddexp logical_and "
     "logical_or maximum minimum mod multiply not_equal power subtract"
 )
-_SCIPY_UNARY = "digamma erf erfc erfcx erfinv expit exprel gammaln i0 i0e i1 i1e log_expit log_ndtr logit ndtr ndtri"
+_SCIPY_UNARY = (
+    "digamma erf erfc erfcx erfinv expit exprel gammaln i0 i0e i1 i1e log_expit log_ndtr logit ndtr ndtri"
+)
 
 PRIMITIVES: dict[str, Primitive] = {
     **{name: Primitive("elementwise", getattr(np, name)) for name in _NUMPY_UNARY.split()},

@@ -144,6 +144,11 @@ class Guide:
         return self._posterior.settings
 
     @property
+    def simulations(self) -> int:
+        """How many simulated data sets training used."""
+        return self._trained.simulations
+
+    @property
     def history(self) -> History:
         """Steps, seconds, skipped batches, and the held-out score on the way."""
         return self._trained.history

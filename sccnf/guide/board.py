@@ -1,6 +1,5 @@
 """One extent's wiring, on the device."""
 
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -15,21 +14,6 @@ from sccnf.runtime.instance import Instance
 MESSAGE_HOPS = 3
 
 
-@dataclass(frozen=True)
-class Gathering:
-    """Sums of items over each node's subtree.
-
-    Items go to ``slots``, which are in depth-first order, so that a subtree is the range from ``first`` to
-    ``last`` and its sum a difference of two running sums. ``own`` is the slot of the node itself, or a spare.
-    """
-
-    slots: Tensor
-    count: int
-    first: Tensor
-    last: Tensor
-    own: Tensor
-
-
 class Board:
     def __init__(self, instance: Instance, layout: Layout) -> None:
         self.instance, self.mask, self._wiring = instance, instance.mask, layout.wire(instance.mask)
@@ -38,7 +22,9 @@ class Board:
         self.neighbours = tensor(wiring.neighbours)
         self.direct, self.direct_slots = tensor(wiring.direct), tensor(wiring.direct_slots)
         self.rows = [tensor(rows.data) for rows in wiring.rows.values()]
-        self.row_gatherings = [self._gathering(rows.nodes) for rows in wiring.rows.values()]
+        self._tree = np.append(np.where(self.mask.tree < 0, len(self), self.mask.tree), len(self))
+        self.row_nodes = [tensor(rows.nodes) for rows in wiring.rows.values()]
+        self.single_reach = [self._single_reach(rows.nodes) for rows in wiring.rows.values()]
         self.all_families = self._families(slice(None))
         self.levels = [(nodes, self._families(nodes)) for nodes in self.mask.levels]
 
@@ -50,17 +36,21 @@ class Board:
         return Curvature(self.instance)
 
     @cached_property
-    def node_gathering(self) -> Gathering:
-        return self._gathering(np.arange(len(self)))
-
-    @cached_property
     def ancestors(self) -> list[Tensor]:
         """Each node's ancestor one, two and more steps up the tree; the spare node where there is none."""
-        tree = np.append(np.where(self.mask.tree < 0, len(self), self.mask.tree), len(self))
-        hops = [tree[:-1]]
+        hops = [self._tree]
         while len(hops) < MESSAGE_HOPS:
-            hops.append(tree[hops[-1]])
-        return [self.instance.store.tensor(hop) for hop in hops]
+            hops.append(self._tree[hops[-1]])
+        return [self.instance.store.tensor(hop[:-1]) for hop in hops]
+
+    @cached_property
+    def doubling(self) -> list[Tensor]:
+        """The same for 1, 2, 4 and more steps, as far as any node has one."""
+        hops, hop = [], self._tree
+        while (hop < len(self)).any():
+            hops.append(self.instance.store.tensor(hop[:-1]))
+            hop = hop[hop]
+        return hops
 
     def _families(self, nodes: slice) -> Families:
         """A slice where possible, which takes weights without copying them."""
@@ -69,10 +59,12 @@ class Board:
             return slice(int(chosen[0]), int(chosen[-1]) + 1)
         return self.families[nodes]
 
-    def _gathering(self, nodes: Ints) -> Gathering:
-        starts, ends = self.mask.subtrees
-        used, slots = np.unique(starts[nodes], return_inverse=True)
-        first, last = np.searchsorted(used, starts), np.searchsorted(used, ends)
-        own = np.where(np.isin(starts, used), first, len(used))
-        tensor = self.instance.store.tensor
-        return Gathering(tensor(slots), len(used), tensor(first), tensor(last), tensor(own))
+    def _single_reach(self, nodes: Ints) -> Tensor | None:
+        """If all rows go to one node, as is usual: marks on the path from it to the root, and on it alone."""
+        if len(np.unique(nodes)) != 1:
+            return None
+        reach, node = np.zeros((2, len(self), 1, 1), np.float32), nodes[0]
+        reach[1, node] = 1
+        while node < len(self):
+            reach[0, node], node = 1, self._tree[node]
+        return self.instance.store.tensor(reach)

@@ -1,18 +1,17 @@
 """The learned summary of the data for each node. It runs once for a data set, however many draws follow."""
 
-import os
+from functools import reduce
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from sccnf.cnf.masked import MaskedLayer, read, with_spare
-from sccnf.devices import add_at
-from sccnf.guide.board import MESSAGE_HOPS, Board, Gathering
-from sccnf.guide.pooling import subtree_sums
+from sccnf.guide.board import MESSAGE_HOPS, Board
+from sccnf.guide.pooling import pooled_sums, subtree_sums, sums_at
 from sccnf.guide.preparation import Preparation, Prepared
 
-_ROW_CHANNELS = int(os.environ.get("RC", 32))
+_ROW_CHANNELS = 32
 _MESSAGE_CHANNELS = 16
 _ONLY = slice(0, 1)
 
@@ -27,11 +26,11 @@ class RowPool(nn.Module):
         self.second = MaskedLayer(1, _ROW_CHANNELS, _ROW_CHANNELS, silu, gain=1.5)
         self.output = MaskedLayer(1, (_ROW_CHANNELS + features) * (1 + has_local), outputs, None)
 
-    def forward(self, rows: Tensor, gathering: Gathering) -> Tensor:
+    def forward(self, rows: Tensor, pool: int, board: Board) -> Tensor:
         embedded = self.second(self.first(rows[:, :-1].transpose(0, 1)[None], _ONLY), _ONLY)[0].transpose(
             0, 1
         )
-        sums = subtree_sums(torch.cat([embedded, rows], 1) * rows[:, -1:], gathering)
+        sums = pooled_sums(torch.cat([embedded, rows], 1) * rows[:, -1:], pool, board)
         means = torch.cat([_mean_and_log_count(total) for total in sums[: 1 + self.has_local]], 1)
         return self.output(means.transpose(0, 1)[None], _ONLY)[0].transpose(0, 1)
 
@@ -69,16 +68,12 @@ class Encoder(nn.Module):
             read(with_spare(prepared.direct), board.direct_slots),
             read(with_spare(prepared.anchored), board.neighbours),
         ]
-        pooled = None
-        for pool, rows, gathering in zip(self.pools, prepared.rows, board.row_gatherings, strict=True):
-            if len(rows):
-                pooled = pool(rows, gathering) if pooled is None else pooled + pool(rows, gathering)
+        pools = enumerate(zip(self.pools, prepared.rows, strict=True))
+        summaries = [pool(rows, k, board) for k, (pool, rows) in pools if len(rows)]
+        pooled = reduce(torch.add, summaries) if summaries else None
         own = seen = self.first(torch.cat(inputs, 1), families, pooled)
         if self.send is not None:
             messages = torch.cat([self.send(own, families), torch.ones_like(own[:, :1])], 1)
-            sums = [
-                add_at(with_spare(torch.zeros_like(messages)), up, messages)[:-1] for up in board.ancestors
-            ]
-            sums.append(subtree_sums(messages, board.node_gathering)[0])
+            sums = [*(sums_at(messages, up, board) for up in board.ancestors), subtree_sums(messages, board)]
             seen = torch.cat([own, *map(_mean_and_log_count, sums)], 1)
         return torch.cat([own, self.second(seen, families)], 1)

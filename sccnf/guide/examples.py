@@ -10,6 +10,7 @@ from sccnf.guide.posterior import Posterior
 from sccnf.guide.preparation import Prepared
 from sccnf.runtime.binding import Group
 from sccnf.runtime.designs import Designs
+from sccnf.runtime.ode import roughly
 
 _ATTEMPTS = 6
 
@@ -57,6 +58,7 @@ class Contrast:
 
 
 @torch.no_grad()
+@roughly()
 def contrast(posterior: Posterior, examples: Examples, draws: int) -> Contrast:
     prepared, known = examples.prepared, examples.u
     context = posterior.condition(prepared)
@@ -74,6 +76,7 @@ def contrast(posterior: Posterior, examples: Examples, draws: int) -> Contrast:
     )
 
 
+@roughly()
 def finite_simulations(
     designs: Designs, extent: Extent, group: Group | None, sets: int
 ) -> tuple[Tensor, Tensor]:

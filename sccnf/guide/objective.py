@@ -9,13 +9,10 @@ as a baseline. They vanish point by point as q reaches p, so the noise dies out 
 no gradient of the model, and stay consistent when the draws are a few steps old.
 """
 
-import os
-
 import torch
 from torch import Tensor
 
-_WORST_LOG_RATIO = float(os.environ.get("WL", 3.0))
-BW = float(os.environ.get("BW", 1.0))
+_WORST_LOG_RATIO = 3.0
 
 
 def forward_loss(log_q: Tensor) -> Tensor:
@@ -32,14 +29,14 @@ def contrastive_loss(log_q: Tensor, log_p: Tensor, log_proposal: Tensor, objecti
         slope = torch.zeros_like(log_q)
         if objective != "backward":
             # Stale draws that q has since left must not be pushed down further, or q runs away from them all.
-            stayed = moved[1:].exp().mean(0).clamp(max=1) if os.environ.get("ST", "1") == "1" else 1
+            stayed = moved[1:].exp().mean(0).clamp(max=1)
             slope += (stayed * moved.softmax(0) - target.softmax(0)) * len(log_q) / (len(log_q) - 1)
             slope[0] /= ((log_q[1:].mean(0) - log_q[0]) / 20).clamp(min=1)
         if objective != "forward":
             # A draw with no density at all counts as merely very bad, so the loss stays finite.
             shares, error = moved[1:].softmax(0), (log_q - log_p)[1:].nan_to_num(1e30, 1e30)
             error = (error - error.amin(0)).clamp(max=_WORST_LOG_RATIO)
-            slope[1:] += BW * shares * (error - (shares * error).sum(0)) * len(error) / (len(error) - 1)
+            slope[1:] += shares * (error - (shares * error).sum(0)) * len(error) / (len(error) - 1)
     return (slope.nan_to_num(0) * log_q).sum(0).mean()
 
 

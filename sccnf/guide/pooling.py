@@ -1,18 +1,27 @@
-"""Sums over the subtrees of the elimination tree, in time linear in its size."""
+"""Sums over the elimination tree, in a few batched steps however deep it is."""
 
 from torch import Tensor
 
 from sccnf.devices import add_at
-from sccnf.guide.board import Gathering
+from sccnf.guide.board import Board
 
 
-def subtree_sums(items: Tensor, gathering: Gathering) -> tuple[Tensor, Tensor]:
-    """For each node, the sum of the items in its subtree, and of those at the node itself."""
-    slots = items.new_zeros(gathering.count + 1, *items.shape[1:])
-    if gathering.count == 1:
-        slots[0] = items.sum(0)
-    else:
-        add_at(slots, gathering.slots, items)
-    before = slots.roll(1, 0)  # the spare slot is zero
-    before = before.cumsum(0) if gathering.count > 1 else before
-    return before[gathering.last] - before[gathering.first], slots[gathering.own]
+def sums_at(items: Tensor, nodes: Tensor, board: Board) -> Tensor:
+    """For each node, the sum of the items that ``nodes`` sends to it. The spare node's are dropped."""
+    return add_at(items.new_zeros(len(board) + 1, *items.shape[1:]), nodes, items)[:-1]
+
+
+def subtree_sums(own: Tensor, board: Board) -> Tensor:
+    """Each step doubles the depth that a node has heard from."""
+    for ancestors in board.doubling:
+        own = own + sums_at(own, ancestors, board)
+    return own
+
+
+def pooled_sums(rows: Tensor, pool: int, board: Board) -> tuple[Tensor, Tensor]:
+    """The sum of a pool's rows in each node's subtree, and of those at the node itself."""
+    if (reach := board.single_reach[pool]) is not None:
+        total = rows.sum(0)
+        return reach[0] * total, reach[1] * total
+    own = sums_at(rows, board.row_nodes[pool], board)
+    return subtree_sums(own, board), own

@@ -19,6 +19,8 @@ from sccnf.guide.settings import Settings
 from sccnf.guide.staged import Staged
 from sccnf.runtime.model import Runtime
 
+_FEWEST_SUMMARY_CHANNELS = 32
+
 
 class Posterior(nn.Module):
     """Works in unconstrained space, on the latents that are neither discrete nor barren.
@@ -38,9 +40,7 @@ class Posterior(nn.Module):
         self.layout = layout = plan_layout(runtime.at(reference).mask, resized)
         board, channels = self.board(reference), settings.channels
         self.preparation = Preparation(layout, board, settings.start, has_blanks)
-        self.encoder = Encoder(
-            self.preparation, board, max(channels, int(__import__("os").environ.get("EC", 48)))
-        )
+        self.encoder = Encoder(self.preparation, board, max(channels, _FEWEST_SUMMARY_CHANNELS))
         self.flow: Flow = Staged(layout, channels, settings.depth, self.preparation.is_anchored)
         if settings.flow == "ffjord":
             self.flow = Ffjord(layout, channels, settings.depth, settings.augment, settings.mask == "dense")
@@ -60,12 +60,27 @@ class Posterior(nn.Module):
     def condition(self, prepared: Prepared) -> Context:
         board, prior = prepared.board, self.preparation.latents
         parents = [board.parents[nodes] for nodes, _ in board.levels] + [board.parents]
+        if not len(board):  # every latent is discrete or barren
+            return Context(
+                board,
+                prepared.start,
+                prepared.data.new_zeros(0, 1, len(prepared)),
+                parents,
+                prior.centre[:0],
+                prior.spread[:0],
+            )
         if self.preparation.is_anchored:
             parents = board.curvature.pattern.parents_by_level + [board.curvature.pattern.parents]
         drive = self.drive(self.encoder(prepared), board.all_families)
         return Context(
             board, prepared.start, drive, parents, prior.centre[board.families], prior.spread[board.families]
         )
+
+    def from_noise(self, noise: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        return self.flow.from_noise(noise, context) if len(noise) else (noise, noise.sum(0))
+
+    def to_noise(self, u: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        return self.flow.to_noise(u, context) if len(u) else (u, u.sum(0))
 
     def noise(self, context: Context, draws: int) -> Tensor:
         shape = (len(context.board) * self.flow.copies, draws, context.drive.shape[-1])
@@ -76,7 +91,7 @@ class Posterior(nn.Module):
     @torch.no_grad()
     def transport(self, noise: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         """The draws that ``noise`` leads to, and log q there."""
-        u, log_det = self.flow.from_noise(noise, context)
+        u, log_det = self.from_noise(noise, context)
         return u, log_normal(noise) - log_det - log_normal(u[len(context.board) :])
 
     def sample(self, context: Context, draws: int) -> tuple[Tensor, Tensor]:
@@ -88,7 +103,7 @@ class Posterior(nn.Module):
 
     def log_prob(self, u: Tensor, context: Context) -> Tensor:
         """``u`` includes any augmenting dimensions."""
-        noise, log_det = self.flow.to_noise(u, context)
+        noise, log_det = self.to_noise(u, context)
         return log_normal(noise) - log_det - log_normal(u[len(context.board) :])
 
 

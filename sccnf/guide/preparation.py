@@ -1,6 +1,5 @@
 """The fixed part of a guide: from data to a starting Gaussian and to the features that its networks read."""
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 
@@ -12,15 +11,18 @@ from sccnf.compiler.plates import Layout
 from sccnf.guide.anchor import Anchor, find_anchor, sets_at_once
 from sccnf.guide.board import Board
 from sccnf.guide.least_squares import LeastSquares
-from sccnf.guide.pooling import subtree_sums
+from sccnf.guide.pooling import pooled_sums
 from sccnf.guide.scaling import Scaler, squash
 from sccnf.guide.start import Start
+from sccnf.runtime.curvature import Curvature
 from sccnf.runtime.observations import unconstrained_data
+from sccnf.runtime.ode import roughly
 
-_ANCHOR_ITERATIONS = int(os.environ.get("IT", 20))
-_STARTING_POINTS = int(os.environ.get("SP", 8))
+_ANCHOR_ITERATIONS = 20
+_STARTING_POINTS = 8
+_VAGUE = 10.0
 _SLOPE_FEATURES = 4
-_PROBES = eval(os.environ.get("PROBES", "(-2.0, 2.0)"))
+_PROBES = (-2.0, 2.0)
 _MOST_PROBED = 12
 _ELEMENTS_AT_ONCE = 1_000_000
 
@@ -95,13 +97,14 @@ class Preparation(nn.Module):
         linear_features = layout.width + layout.direct_slots.shape[1] + len(layout.pools)
         self.least_squares = LeastSquares(families, linear_features) if start == "least-squares" else None
 
+    @roughly()
     def calibrate(self, board: Board, u: Tensor, simulated: Tensor, typical: Tensor) -> None:
         """From the prior draws ``u``, (nodes, sets), the data ``simulated`` from them, and ``typical`` data."""
+        if not len(board):
+            return
         self.latents.fit_families(u, board.families)
-        spread_out = 0.8 * torch.randn_like(self.starting_points)
-        spread_out[:, 0] = 0
-        self.starting_points.copy_(self.latents.centre + self.latents.spread * spread_out)
-        self.starting_points[:, 1] = 0  # a vague prior's median can be absurd
+        if Curvature.is_affordable(board.instance):
+            self._choose_starting_points(board, typical[:, :1])
 
         values = self._values(board, typical)
         self.direct.fit(values[board.direct])
@@ -120,7 +123,21 @@ class Preparation(nn.Module):
                 self._anchor_features(board, some, self.anchor(board, some))[1], board.families
             )
 
+    def _choose_starting_points(self, board: Board, data: Tensor) -> None:
+        """The prior's median; the same with 0 where it is vague, as its median may be absurd; and some more."""
+        centre, spread = self.latents.centre, self.latents.spread
+        # In a hierarchy the densest point would be whichever has the smallest scales, so there are no more.
+        offsets = (
+            0.8
+            * torch.randn_like(self.starting_points)
+            * (not board.curvature.has_scales(centre[board.families], data))
+        )
+        offsets[:, 0] = 0
+        self.starting_points.copy_(centre + spread * offsets)
+        self.starting_points[:, 1:2] = centre.masked_fill((spread > _VAGUE) & (centre.abs() < 2 * spread), 0)
+
     @torch.no_grad()
+    @roughly()
     def forward(self, board: Board, data: Tensor) -> Prepared:
         return Prepared.concatenate(
             [self._prepare(board, part) for part in data.split(self._sets_at_once(board), 1)]
@@ -140,7 +157,7 @@ class Preparation(nn.Module):
     def _sets_at_once(self, board: Board) -> int:
         return (
             sets_at_once(board.curvature)
-            if self.is_anchored
+            if self.is_anchored and len(board)
             else max(1, _ELEMENTS_AT_ONCE // board.instance.elements)
         )
 
@@ -167,7 +184,9 @@ class Preparation(nn.Module):
 
         anchored = direct.new_zeros(len(board), 0, data.shape[1])
         centre, spread = self.latents.centre[board.families], self.latents.spread[board.families]
-        if self.is_anchored:
+        if not len(board):
+            start = Start(centre, centre[:, None], spread)
+        elif self.is_anchored:
             start, anchored = self._anchor_features(board, data, self.anchor(board, data))
             anchored = self.anchored(anchored, board.families)
         elif self.least_squares is not None:
@@ -184,9 +203,9 @@ class Preparation(nn.Module):
         features = [
             read(with_spare(self.direct(values[board.direct]).nan_to_num(0)[:, None]), board.direct_slots)
         ]
-        for scaler, index, gathering in zip(self.rows, board.rows, board.row_gatherings, strict=True):
+        for pool, (scaler, index) in enumerate(zip(self.rows, board.rows, strict=True)):
             first = scaler(values[index])[:, :1]
-            sums = subtree_sums(torch.cat([first.nan_to_num(0), (~first.isnan()).double()], 1), gathering)[0]
+            sums = pooled_sums(torch.cat([first.nan_to_num(0), (~first.isnan()).double()], 1), pool, board)[0]
             features.append(sums[:, :1] / sums[:, 1:].clamp(min=1))
         return torch.cat(features, 1)
 
@@ -198,7 +217,7 @@ class Preparation(nn.Module):
         ]
         absent = centre.new_zeros(len(board), self.slope_features - correlations.shape[1], data.shape[1])
         features = [torch.stack([centre, scale.log(), spread.log()], 1), correlations, absent]
-        if self.is_probed and _PROBES:
+        if self.is_probed:
             # How far the density is from the Gaussian along each of its axes tells of skew and tails.
             steps = centre.new_tensor(_PROBES)
             moves = (torch.diag_embed(scale.T).permute(1, 2, 0)[:, :, None] * steps[:, None]).flatten(1, 2)

@@ -1,6 +1,5 @@
 """The staged flow: a neural ODE whose gates are steps, so that it has a closed form."""
 
-import os
 from collections.abc import Sequence
 
 import torch
@@ -14,8 +13,8 @@ from sccnf.guide.flow import Context, Flow
 from sccnf.guide.scaling import squash
 from sccnf.guide.triples import apply_triples
 
-CL = float(os.environ.get("CL", 20))
-TRIPLES = int(os.environ.get("TR", 6))
+_LARGEST_ROW_GRADIENT = 10  # times the typical one
+TRIPLES = 6
 _LIMITS = {"log_scale": 15.0, "m": 6.0, "log_w": 3.0, "s": 5.0}
 
 
@@ -117,7 +116,7 @@ class Staged(Flow):
         for layer in self.hidden:
             h = layer(h, families)
         outputs = self.last(h, families)
-        if outputs.requires_grad and self.training and CL:
+        if outputs.requires_grad and self.training:
             outputs.register_hook(_clip_rows)
         shift, free = outputs.split([1, len(self.widths)], 1)
         bounded = torch.addcmul(self.lowest, self.widths, torch.sigmoid(free * (4 / self.widths)))
@@ -130,4 +129,4 @@ def _clip_rows(gradient: Tensor) -> Tensor:
     gradient = gradient.nan_to_num(0, 0, 0)
     sizes = gradient.abs().sum(1, keepdim=True) + 1e-30
     typical = sizes.sqrt().mean((2, 3), keepdim=True).square()
-    return gradient * (CL * typical / sizes).clamp(max=1)
+    return gradient * (_LARGEST_ROW_GRADIENT * typical / sizes).clamp(max=1)

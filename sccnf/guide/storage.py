@@ -25,7 +25,7 @@ def to_saved(trained: Trained) -> Saved:
     settings = {
         "name": Path(compilation.source.name).name,  # the rest of a path is nobody else's business
         "source": compilation.source.text,
-        "inverse": compilation.mode,
+        "inverse": posterior.runtime.at(posterior.reference).inverse.mode,
         "settings": asdict(posterior.settings),
         "reference": asdict(posterior.reference),
         "has_blanks": posterior.preparation.has_blanks,

@@ -1,6 +1,5 @@
 """Posterior approximation as a task for the training loop."""
 
-import os
 from collections import deque
 from dataclasses import dataclass
 
@@ -14,12 +13,11 @@ from sccnf.guide.objective import contrastive_loss, forward_loss, trimmed_mean
 from sccnf.guide.posterior import Posterior
 from sccnf.runtime.designs import Designs
 
-_DRAWS = int(os.environ.get("K", 3))
-_SETS = int(os.environ.get("B", 96))
-_STEPS_PER_BLOCK = int(os.environ.get("SPB", 8))
-_REUSE = int(os.environ.get("RU", 4))
-_MIX = int(os.environ.get("MIX", 3))
-_WARM = float(os.environ.get("WARM", 0))
+_DRAWS = 3
+_SETS = 128
+_STEPS_PER_BLOCK = 8
+_REUSE = 4
+_SHUFFLED_BLOCKS = 3  # so that consecutive steps see different extents
 _KEPT_BLOCKS = 32
 _OWN_SHARE = 0.3
 _NODES_IN_A_BATCH, _ROWS_IN_A_BATCH = 8192, 16_384
@@ -47,6 +45,7 @@ class GuideTask:
         self.score_name = "symmetric KL" if self.has_density else "-log q"
         self.simulations = 0
         self._reuse = _REUSE if posterior.preparation.is_anchored else 1
+        self._reuse *= _REUSE if posterior.runtime.at(posterior.reference).ode_states else 1
         self._kept: deque[Examples] = deque(maxlen=_KEPT_BLOCKS)
         self._own: list[Examples] = []
         self._batches: list[Contrast] = []
@@ -55,8 +54,8 @@ class GuideTask:
 
     def loss(self, done: float) -> Tensor:
         if not self._batches:
-            for _ in range(_MIX if self.designs.ranges or self.designs.groups else 1):
-                self._batches += self._next_block(done)
+            for _ in range(_SHUFFLED_BLOCKS if self.designs.ranges or self.designs.groups else 1):
+                self._batches += self._next_block()
             self._batches = [self._batches[k] for k in torch.randperm(len(self._batches)).tolist()]
         batch = self._batches.pop()
         log_q = self.posterior.log_prob(batch.u, self.posterior.condition(batch.prepared))
@@ -107,8 +106,8 @@ class GuideTask:
                 held.append(_Held(own_examples(self.posterior, group, max(4, sets // 4)), _OWN_SHARE))
         return held
 
-    def _next_block(self, done: float) -> list[Contrast]:
-        draws = 0 if self.objective == "forward" or done < _WARM else _DRAWS
+    def _next_block(self) -> list[Contrast]:
+        draws = 0 if self.objective == "forward" else _DRAWS
         examples = self._next_examples(1 + draws)
         if draws:
             block = contrast(self.posterior, examples, draws)
@@ -141,7 +140,7 @@ class GuideTask:
             self._own.append(self._own.pop(0))
             return self._own[-1]
         self._blocks += 1
-        if len(self._kept) < 2 or self._blocks % self._reuse == 0:
+        if not self._kept or self._blocks % self._reuse == 0:
             extent, group = designs.choose()
             sets = _STEPS_PER_BLOCK * self._batch_sets(extent, points)
             self._kept.append(simulated_examples(self.posterior, designs, extent, group, sets))

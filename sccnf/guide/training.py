@@ -16,12 +16,13 @@ from sccnf.guide.settings import Settings
 from sccnf.guide.task import GuideTask
 from sccnf.runtime.curvature import Curvature
 from sccnf.runtime.designs import Designs
+from sccnf.runtime.ode import roughly
 from sccnf.training.checkpoint import Checkpoint
 from sccnf.training.loop import History, fit
 from sccnf.training.schedule import Plateau, Schedule
 from sccnf.training.soap import Soap
 
-_RATE = {"staged": 6e-3, "ffjord": 1e-2}
+_RATE = {"staged": 8e-3, "ffjord": 1e-2}
 _MAX_GRADIENT_NORM = 5.0
 _PILOT_SETS, _PILOT_ELEMENTS = 4096, 4_000_000
 _TRIAL_SETS, _MOST_STRAYS = 192, 0.12
@@ -138,6 +139,7 @@ def _with_start(designs: Designs, settings: Settings) -> Posterior:
     return calibrated(designs, replace(settings, start="least-squares"))
 
 
+@roughly()
 def stray_share(posterior: Posterior, designs: Designs) -> float:
     """How often the true latents lie on another hill than the anchor's. A start that hops between hills
     as the data change is harder to correct than one that spans them."""
@@ -145,8 +147,8 @@ def stray_share(posterior: Posterior, designs: Designs) -> float:
     board, preparation = posterior.board(extent), posterior.preparation
     sets = max(8, min(_TRIAL_SETS, sets_at_once(board.curvature)))
     u, data = finite_simulations(designs, extent, designs.group_at(extent), sets)
-    if not data.shape[1]:
-        return 0.0
+    if not data.shape[1] or board.curvature.has_scales(u[:, 0, :1], data[:, :1]):
+        return 0.0  # a funnel has one hill, which climbs approach too slowly to meet on
     anchor, pattern = preparation.anchor(board, data), board.curvature.pattern
     from_truth = find_anchor(board.curvature, data, u[:, 0], preparation.latents.spread[board.families], 20)
     distance = anchor.start(pattern).whiten(from_truth.centre[:, None], pattern.parents)[:, 0].square().sum(0)

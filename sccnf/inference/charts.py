@@ -69,8 +69,11 @@ class FlowNoise:
 
 
 def moments(x: Tensor, shares: Tensor, is_dense: bool) -> tuple[Tensor, Tensor]:
-    """Mean and covariance of (..., dimensions, draws) under ``shares`` that sum to 1; else the variances as a column."""
-    x = torch.where(shares[..., None, :] > 0, x, 0.0).nan_to_num(0, 0, 0)
-    mean = x @ shares[..., None]
-    weighted = (x - mean) * shares[..., None, :].sqrt()
-    return mean, weighted @ weighted.mT if is_dense else weighted.square().sum(-1, keepdim=True)
+    """Means and covariances of (sets, dimensions, draws) under each of ``shares``, (sets, weightings, draws).
+
+    A mean is a column, and so are the variances that stand for a covariance that is not dense.
+    """
+    x = x.nan_to_num(0, 0, 0).clamp(-1e100, 1e100).contiguous()
+    mean = (shares @ x.mT)[..., None]
+    weighted = (x[:, None] - mean).mul_(shares.sqrt()[:, :, None])
+    return mean, weighted @ weighted.mT if is_dense else weighted.square_().sum(-1, keepdim=True)

@@ -97,7 +97,7 @@ def draw_until(proposal: Proposal, ess: int, budget: int) -> Iterator[Sample]:
     u, log_weights = _weighted(proposal, 0, count)
     sets, growth = torch.arange(u.shape[-1], device=u.device), iter(_GROWTH)
     while True:
-        weights = weigh(log_weights)
+        weights = weigh(log_weights, u)
         unsolved = (log_weights.isnan() & u.isfinite().all(0)).double().mean(0) > _MOST_UNSOLVED
         passed = (weights.ess >= ess) & (weights.k_hat <= HIGHEST_K_HAT) & ~unsolved
         is_done = passed | unsolved | (weights.ess * most < ess * count) | (count >= most)

@@ -14,7 +14,7 @@ from sccnf.inference.search import Modes, find_modes, loses_mass
 from sccnf.inference.target import Target, sets_at_once
 
 # The most draws, as multiples of what a perfect proposal would need.
-FLOW_BUDGET, _ADAPTED_BUDGET = 16, 24
+FLOW_BUDGET, ADAPTED_BUDGET = 16, 64
 
 _IMPOSSIBLE = "no value of the latents was found under which these data are possible: check the data against the model's supports"
 _UNSOLVED = "the ODE solver gave up on too many plausible draws: the system is too stiff there; rescale it or narrow the priors"
@@ -69,7 +69,8 @@ class Ladder:
         rest = torch.cat(unanswered)
         rest = rest[modes.log_mass[:, rest].isfinite().sum(0).argsort(stable=True)]
         held = target.nodes * max(
-            pilot_draws(target.nodes) * (16 + len(modes.log_prob)), _ADAPTED_BUDGET * first_draws(self.ess)
+            pilot_draws(target.nodes, len(modes.log_prob)) * (16 + len(modes.log_prob)),
+            ADAPTED_BUDGET * first_draws(self.ess),
         )
         for part in rest.split(sets_at_once(held, sets.device)) if len(rest) else ():
             for outcome in self._refine(target[sets[part]], modes[part]):
@@ -81,7 +82,7 @@ class Ladder:
 
     def _refine(self, target: Target, modes: Modes) -> Iterator[Outcome]:
         mixture, failed = adapt(target, modes), []
-        for sample in draw_until(mixture, self.ess, _ADAPTED_BUDGET):
+        for sample in draw_until(mixture, self.ess, ADAPTED_BUDGET):
             is_sound = _is_sound(mixture[sample.sets], modes[sample.sets], sample)
             is_impossible = (sample.weights.ess == 0) & ~sample.unsolved
             if is_sound.any():

@@ -17,6 +17,7 @@ from sccnf.runtime.kernel import log_gamma_draws
 from sccnf.runtime.prior import is_hierarchical
 
 MOST_DENSE = 48  # dimensions; beyond, covariances are diagonal in each chart
+_MOST_MODES = 128
 _HELPERS = 6  # components that start at good draws, to follow curved ridges
 _WIDE_DEGREES = 1.5
 _DEFENSIVE_SHARE = 0.15  # is dealt out evenly, so that no component dies
@@ -56,10 +57,15 @@ class Components:
 
     def log_densities(self, x: Tensor) -> Tensor:
         """From (dimensions, draws, sets) to (sets, components, draws)."""
-        offsets, size, degrees = x.permute(2, 0, 1)[:, None] - self.mean, len(x), self.degrees
-        distances = (
-            (self._inverse_root @ offsets if self.is_dense else self._inverse_root * offsets).square().sum(2)
-        )
+        by_set, size, degrees = x.permute(2, 0, 1), len(x), self.degrees
+        if self.is_dense:  # one product for all components
+            origins = (self._inverse_root @ self.mean).flatten(1, 2)
+            standard = torch.baddbmm(origins, self._inverse_root.flatten(1, 2), by_set, beta=-1).unflatten(
+                1, (-1, size)
+            )
+        else:
+            standard = (by_set[:, None] - self.mean) * self._inverse_root
+        distances = (standard * standard).sum(2)
         diagonal = self.root.diagonal(0, -2, -1) if self.is_dense else self.root[..., 0]
         constant = (
             ((degrees + size) / 2).lgamma() - (degrees / 2).lgamma() - size / 2 * (degrees * math.pi).log()
@@ -72,22 +78,21 @@ class Components:
 
     def draw(self, chosen: Tensor) -> Tensor:
         """From the ``chosen`` components, (sets, draws)."""
-        half = self.degrees[chosen, 0] / 2
-        noise = torch.randn(len(chosen), self.mean.shape[2], chosen.shape[1], device=chosen.device).double()
-        noise = noise * (0.5 * (half.log() - log_gamma_draws(half, tuple(half.shape)))).exp()[:, None]
-        x = torch.zeros_like(noise)
-        for k, (mean, root) in enumerate(zip(self.mean.unbind(1), self.root.unbind(1), strict=True)):
-            x = torch.where(
-                (chosen == k)[:, None], mean + (root @ noise if self.is_dense else root * noise), x
-            )
-        return x.permute(1, 2, 0).contiguous()
+        half, sets = self.degrees[chosen.T, 0] / 2, torch.arange(len(chosen), device=chosen.device)
+        noise = torch.randn(self.mean.shape[2], *half.shape, device=chosen.device).double()
+        noise = noise * (0.5 * (half.log() - log_gamma_draws(half, tuple(half.shape)))).exp()
+        x = self.mean[sets, chosen.T, :, 0].permute(2, 0, 1)
+        if not self.is_dense:
+            return torch.addcmul(x, self.root[sets, chosen.T, :, 0].permute(2, 0, 1), noise)
+        for column, own in zip(self.root.unbind(-1), noise, strict=True):
+            x = torch.addcmul(x, column[sets, chosen.T].permute(2, 0, 1), own)
+        return x.contiguous()
 
     def refitted(self, x: Tensor, shares: Tensor) -> "Components":
         """``shares`` is (sets, components, draws). A component with few draws of its own mostly stays put."""
         shares = (shares / shares.sum(-1, keepdim=True)).nan_to_num(0)
         count, size = effective_size(shares.movedim(-1, 0))[..., None, None], len(x)
-        fitted = [moments(x.permute(2, 0, 1), part, self.is_dense) for part in shares.unbind(1)]
-        mean, covariance = (torch.stack(parts, 1) for parts in zip(*fitted, strict=True))
+        mean, covariance = moments(x.permute(2, 0, 1), shares, self.is_dense)
         trust = count / (count + 4 + size * (2 if self.is_dense else 4))
         trust[:, 0] = 0
         covariance = torch.lerp(
@@ -127,7 +132,7 @@ class Mixture:
 
     @property
     def elements(self) -> int:
-        return self.log_shares.shape[1] * self.target.nodes
+        return 2 * self.log_shares.shape[1] * self.target.nodes
 
     def draw(self, start: int, stop: int) -> tuple[Tensor, Tensor]:
         chosen = self.log_shares.exp().multinomial(stop - start, replacement=True)
@@ -166,13 +171,14 @@ def _defended(shares: Tensor) -> Tensor:
     return ((1 - _DEFENSIVE_SHARE) * shares + _DEFENSIVE_SHARE / shares.shape[1]).log()
 
 
-def pilot_draws(nodes: int) -> int:
-    return min(4096, 768 + 64 * nodes)
+def pilot_draws(nodes: int, modes: int) -> int:
+    return min(4096, 768 + 64 * nodes) + 64 * min(modes, _MOST_MODES)
 
 
 def adapt(target: Target, modes: Modes) -> Mixture:
     """Start at the modes and at the guide. Weights are flattened as far as it takes to have enough draws to fit."""
-    mixture, draws = _at_modes(target, modes), pilot_draws(target.nodes)
+    mixture = _at_modes(target, modes)
+    draws = pilot_draws(target.nodes, mixture.parts[0].mean.shape[1])
     best = torch.zeros_like(target.data[0]) if len(target.data) else mixture.log_shares.new_zeros(len(target))
     for turn in range(_MOST_ROUNDS):
         u, log_density = mixture.draw(0, draws)
@@ -193,7 +199,7 @@ def _at_modes(target: Target, modes: Modes) -> Mixture:
     identity = torch.eye(size, dtype=torch.float64, device=modes.centre.device)
     unit = identity if is_dense else identity.sum(1, keepdim=True)
     masses = modes.log_mass.nan_to_num(neginf=-1e300).softmax(0)
-    count = int((masses > 1e-7).sum(0).max())
+    count = min(_MOST_MODES, int((masses > 1e-7).sum(0).max()))
     anchor = modes.as_anchor(count)
     if modes.log_prob.isfinite().any():
         pattern = context.board.curvature.pattern
@@ -234,6 +240,7 @@ def _at_modes(target: Target, modes: Modes) -> Mixture:
             axes = pattern.propagate(
                 anchor.factor, identity[..., None] * anchor.factor.variances.sqrt()[:, None]
             ).unflatten(-1, (count, sets))
+            axes = _narrowed(target, modes, axes)
         found.append(placed(modes.centre[:, :count], axes))
     parts = [Components(chart, *(torch.cat(tensors, 1) for tensors in zip(*found, strict=True)))]
     shares = [
@@ -254,6 +261,17 @@ def _at_modes(target: Target, modes: Modes) -> Mixture:
         )
         shares.append(identity.new_tensor([0.05, 0.4, 0.1]).expand(sets, -1))
     return Mixture(target, tuple(parts), _defended(torch.cat(shares, 1)))
+
+
+def _narrowed(target: Target, modes: Modes, axes: Tensor) -> Tensor:
+    """Principal axes, each cut short where a curved ridge leaves it. There the density falls as a fourth power."""
+    size, _, count, _ = axes.shape
+    spread = target.context.spread[..., None, None]
+    left, lengths, _ = torch.linalg.svd((axes / spread).permute(2, 3, 0, 1).nan_to_num(0, 0, 0))
+    axes = (left * lengths[..., None, :]).permute(2, 3, 0, 1) * spread
+    ends = modes.centre[:, None, :count] + torch.cat([axes, -axes], 1)
+    drops = modes.log_prob[:count] - target.log_joint(ends.flatten(1, 2)).view(2, size, count, -1).amax(0)
+    return axes * drops.nan_to_num(1, 1, 1).clamp(min=1) ** -0.25
 
 
 def _with_helpers(mixture: Mixture, u: Tensor, shares: Tensor) -> Mixture:

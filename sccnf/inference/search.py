@@ -11,16 +11,18 @@ from sccnf.inference.importance import Proposal, Sample
 from sccnf.inference.target import Target
 from sccnf.inference.weights import resample
 from sccnf.runtime.curvature import Curvature
+from sccnf.runtime.ode import roughly
 from sccnf.runtime.precision import Factor
 from sccnf.runtime.prior import draw_prior
 
-KEPT_MODES = 64
+_KEPT_MODES = 256
 # Each round climbs from so many starts, each the best of so many candidates. A data set goes on to the
 # next round while its climbs keep ending in different places.
-_ROUNDS = ((12, 4), (48, 32), (160, 400), (160, 400), (160, 400), (160, 400))
+_ROUNDS = ((24, 4), (48, 32), (160, 400), (160, 400), (160, 400), (160, 400))
 _MOST_WORK = 4e8  # elements touched for one data set in one round
+_FREE_CLIMBS, _FEW_ELEMENTS = 96, 10_000  # so small a batch costs no more than a smaller one
 _ITERATIONS = 30
-_LONELY_SHARE = 0.25
+_LONELY_SHARE = 0.04
 _THIN_COVER = 8.0  # how far the posterior's density may exceed the proposal's at a mode
 _MOST_LOST_MASS, _MOST_LOST_VARIANCE = 0.01, 0.05
 
@@ -50,6 +52,7 @@ class Modes:
         return Anchor(centre, Factor(variances, slopes), log_prob)
 
 
+@roughly()
 def find_modes(target: Target, best_draws: Tensor) -> Modes:
     """``best_draws``, (nodes, 1, sets), are starts besides the search's own."""
     instance, board = target.instance, target.context.board
@@ -68,11 +71,13 @@ def find_modes(target: Target, best_draws: Tensor) -> Modes:
     for starts, candidates in _ROUNDS:
         if (
             found is not None
-            and starts * (_ITERATIONS * board.curvature.elements + candidates * instance.elements)
+            and starts * (_ITERATIONS * (4 + board.curvature.colours) + candidates) * instance.work
             > _MOST_WORK
         ):
             break
         part, known = target[active], None if found is None else found[active]
+        is_cheap = board.curvature.elements < _FEW_ELEMENTS
+        starts = max(starts, _FREE_CLIMBS // len(part)) if is_cheap else starts
         u = _starts(part, known, starts, candidates)
         u = torch.cat([best_draws, points, u], 1) if found is None else u
         merged, lonely = _distinct(board.curvature, _climb(part, u), known)
@@ -83,7 +88,8 @@ def find_modes(target: Target, best_draws: Tensor) -> Modes:
             found = _padded(found, kept)
             for whole, new in zip(vars(found).values(), vars(_padded(merged, kept)).values(), strict=True):
                 whole[..., active] = new
-        if not len(active := active[lonely > _LONELY_SHARE * starts]):
+        has_several = (merged.log_prob.isfinite().sum(0) > 1) & (known is None)
+        if not len(active := active[(lonely > _LONELY_SHARE * starts) | has_several]):
             break
     assert found is not None
     return found
@@ -106,19 +112,24 @@ def loses_mass(proposal: Proposal, modes: Modes, sample: Sample) -> Tensor:
 
 
 def _starts(target: Target, known: Modes | None, starts: int, candidates: int) -> Tensor:
-    """Draws from the prior; in later rounds, known modes with some coordinates drawn anew."""
+    """At first, prior draws spread up to 2.5 times wider. Later, the best of known modes partly drawn anew."""
     chosen = []
     for count in torch.arange(starts).split(max(1, 2_000_000 // (candidates * len(target) * target.nodes))):
         u = draw_prior(target.instance, target.data, len(count) * candidates).unflatten(
             1, (len(count), candidates)
         )
-        if known is not None:
+        if known is None:
+            centre = target.context.centre[..., None, None]
+            u = centre + (u - centre) * (1 + 1.5 * torch.rand_like(u[:1]))
+        else:
             parents = resample(known.log_mass.nan_to_num(neginf=-1e300).mul(0.3).softmax(0), len(count))
             rate = torch.rand_like(u[:1, :, :1]).clamp(min=1.5 / target.nodes)
             is_kept = torch.rand_like(u[:, :, :1]) > rate
             u = torch.where(is_kept, known.centre.take_along_dim(parents[None], 1)[:, :, None], u)
+        merits = target.log_joint(u.flatten(1, 2)).nan_to_num(-math.inf, neginf=-math.inf)
+        # Picking by density would lead every first climb to the largest basin, so any possible draw will do.
         best = (
-            target.log_joint(u.flatten(1, 2)).nan_to_num(-math.inf).unflatten(0, (len(count), -1)).argmax(1)
+            (merits.isfinite().double() if known is None else merits).unflatten(0, (len(count), -1)).argmax(1)
         )
         chosen.append(u.take_along_dim(best[None, :, None], 2)[:, :, 0])
     return torch.cat(chosen, 1)
@@ -154,7 +165,7 @@ def _distinct(curvature: Curvature, new: Modes, known: Modes | None) -> tuple[Mo
     rank = new.log_prob.argsort(dim=0, stable=True).argsort(0)
     repeated = (is_near & (rank > rank[:, None])).any(1)
     new = Modes(new.centre, new.variances, new.slopes, new.log_prob.masked_fill(repeated, -math.inf))
-    kept = min(KEPT_MODES, max(1, int(new.log_mass.isfinite().sum(0).max())))
+    kept = min(_KEPT_MODES, max(1, int(new.log_mass.isfinite().sum(0).max())))
     order = new.log_mass.argsort(dim=0, descending=True, stable=True)[:kept]
     return Modes(*(x.gather(-2, order.expand(*x.shape[:-2], -1, -1)) for x in vars(new).values())), lonely
 

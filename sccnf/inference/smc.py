@@ -44,10 +44,7 @@ def run_smc(reference: Mixture, ess: int) -> Sample:
     """Anneal from ``reference`` to the posterior, with more islands while that may reach the ``ess``."""
     runs: list[_Run] = []
     gradient = (
-        particles(ess)
-        * (reference.target.instance.elements + reference.elements)
-        * _LEAPS
-        * len(reference.parts)
+        particles(ess) * (reference.target.instance.work + reference.elements) * _LEAPS * len(reference.parts)
     )
     stages = min(_MOST_STAGES, int(_MOST_WORK / (gradient * _MOVES)))
     while True:
@@ -109,9 +106,20 @@ def _anneal(reference: Mixture, count: int, stages: int) -> _Run:
         for _ in range(_FINAL_MOVES if has_arrived else _MOVES):
             for mover in movers:
                 u, log_ratio = mover.move(u, power, shares / shares.sum(0))
+            u, log_ratio = _hop(reference, u, log_ratio, power)
         if has_arrived:
             break
     return _Run(u.unflatten(1, shape), log_evidence, k_hat, (power == 1) & is_alive, unsolved)
+
+
+def _hop(reference: Mixture, u: Tensor, log_ratio: Tensor, power: Tensor) -> tuple[Tensor, Tensor]:
+    """An independence move, which lets a particle change modes."""
+    new_u, log_reference = reference.draw(0, u.shape[1])
+    new_log_ratio = reference.target.log_joint(new_u) - log_reference
+    accepted = new_log_ratio.isfinite() & (
+        torch.rand_like(log_ratio).log() < power * (new_log_ratio - log_ratio)
+    )
+    return torch.where(accepted, new_u, u), torch.where(accepted, new_log_ratio, log_ratio)
 
 
 class _Mover:
@@ -127,7 +135,7 @@ class _Mover:
         """The new particles, and their log ratio of posterior to reference."""
         x = self.chart.from_latents(u, self.target)[0]
         is_dense = len(x) <= MOST_DENSE
-        covariance = moments(x.permute(2, 0, 1), shares.nan_to_num(0).T, is_dense)[1]
+        covariance = moments(x.permute(2, 0, 1), shares.nan_to_num(0).T[:, None], is_dense)[1][:, 0]
         if is_dense:
             root = torch.linalg.cholesky_ex(
                 covariance + 1e-9 * torch.diag_embed(covariance.diagonal(0, 1, 2))

@@ -44,10 +44,10 @@ class Target:
         )[0]
 
     def from_noise(self, noise: Tensor) -> list[Tensor]:
-        return self._through_flow(self.posterior.flow.from_noise, noise)
+        return self._through_flow(self.posterior.from_noise, noise)
 
     def to_noise(self, u: Tensor) -> list[Tensor]:
-        return self._through_flow(self.posterior.flow.to_noise, u, whole_graph=True)
+        return self._through_flow(self.posterior.to_noise, u, whole_graph=True)
 
     def _through_flow(
         self, function: Callable[[Tensor, Context], Sequence[Tensor]], x: Tensor, whole_graph: bool = False

@@ -30,8 +30,11 @@ def effective_size(shares: Tensor) -> Tensor:
     return (shares.sum(0).square() / shares.square().sum(0)).nan_to_num(0)
 
 
-def weigh(log_weights: Tensor) -> Weights:
-    """Draws of weight 0 stay in the evidence's denominator. If all have it, the ESS is 0."""
+def weigh(log_weights: Tensor, u: Tensor | None = None) -> Weights:
+    """Draws of weight 0 stay in the evidence's denominator. If all have it, the ESS is 0.
+
+    Given the draws ``u``, (nodes, draws, sets), the ESS is lowered to what their moments really have.
+    """
     log_weights = log_weights.nan_to_num(-math.inf, -math.inf, -math.inf)
     draws, top = len(log_weights), log_weights.amax(0)
     raw = (log_weights - top.nan_to_num(neginf=0)).exp()
@@ -46,7 +49,22 @@ def weigh(log_weights: Tensor) -> Weights:
     smoothed = torch.where(smoothed.isfinite().all(0) & ~is_flat & (threshold > 0), smoothed, tail)
     shares = raw.scatter(0, places[:-1].flip(0), smoothed)
     k_hat = torch.where(is_flat, 0.0, k_hat.nan_to_num(math.inf, math.inf))
-    return Weights(shares / shares.sum(0), effective_size(raw), k_hat, top + raw.mean(0).log())
+    ess = effective_size(raw)
+    if u is not None and len(u):
+        ess = torch.minimum(ess, _moment_ess(raw / raw.sum(0), u))
+    return Weights(shares / shares.sum(0), ess, k_hat, top + raw.mean(0).log())
+
+
+def _moment_ess(shares: Tensor, u: Tensor) -> Tensor:
+    """Heavy weights on outlying draws cost more than the weights alone show. This is the number of perfect
+    draws that would give the worst node's mean as precisely, or twice the number for its variance."""
+    u = torch.where(shares > 0, u, 0.0)
+    squares = (u - (shares * u).sum(1, keepdim=True)).square_()
+    weighted = shares * squares
+    variance = weighted.sum(1, keepdim=True)
+    of_mean = variance[:, 0] / (weighted * shares).sum(1)
+    weighted = (squares - variance).square_().mul_(shares)
+    return torch.minimum(of_mean, 2 * weighted.sum(1) / (weighted * shares).sum(1)).amin(0).nan_to_num(0)
 
 
 def _fit_pareto(excess: Tensor) -> tuple[Tensor, Tensor]:

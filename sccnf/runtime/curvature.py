@@ -90,6 +90,11 @@ class Curvature:
         pairs = sum(width**2 for width in widths) + sum(len(x) * max(map(len, x)) ** 2 for x in scopes)
         return instance.program.has_density and len(mask) > 0 and pairs <= _MOST_PAIRS
 
+    def has_scales(self, u: Tensor, data: Tensor) -> bool:
+        """Whether the scale of some latent's prior is itself latent, as in a funnel. Any point will do."""
+        spreads = self.at(u, data, torch.full_like(u, 1e-3), torch.ones_like(u)).spreads
+        return bool(spreads)
+
     def at(self, u: Tensor, data: Tensor, steps: Tensor, prior_spread: Tensor) -> Local:
         """``u``, the finite-difference ``steps`` and each node's ``prior_spread`` are (nodes, sets)."""
         nudged = u[:, None] + self._nudged * steps[:, None]

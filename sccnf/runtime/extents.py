@@ -100,11 +100,15 @@ class Extents:
                 faults.setdefault(
                     int(block.rows[k]), f"{size} is {values[k]:g}, but must be a whole number, 0 or more"
                 )
-        lengths = [length for length in self.lengths if length.name in block.arrays] if is_wide else []
+        lengths = [length for length in self.lengths if length.name in block.arrays]
         for size in self.free_sizes:
             own = [length for length in lengths if length.size == size]
             # Without an input to tell, a trailing blank is a missing observation rather than padding.
-            if size not in stated and any("observed" not in self.example.roles.get(x.name, ()) for x in own):
+            if (
+                is_wide
+                and size not in stated
+                and any("observed" not in self.example.roles.get(x.name, ()) for x in own)
+            ):
                 needed = [
                     -((x.offset - _filled_length(block.arrays[x.name], x.axis)) // x.factor) for x in own
                 ]

@@ -18,11 +18,11 @@ LAST = -3  # the program's last axis
 
 def to_back(x: Tensor, axes: int) -> Tensor:
     """Move the program's last ``axes`` behind draws and data sets, where torch expects an event."""
-    return x.movedim((-2, -1), (-2 - axes, -1 - axes))
+    return x.movedim((-2, -1), (-2 - axes, -1 - axes)) if axes else x
 
 
 def from_back(x: Tensor, axes: int) -> Tensor:
-    return x.movedim((-2 - axes, -1 - axes), (-2, -1))
+    return x.movedim((-2 - axes, -1 - axes), (-2, -1)) if axes else x
 
 
 def softplus(x: Tensor) -> Tensor:
@@ -37,7 +37,9 @@ def cholesky(matrix: Tensor) -> Tensor:
     """Of the last two axes; NaN for a matrix that is not symmetric and positive definite."""
     factor, failed = torch.linalg.cholesky_ex(matrix)
     spread = matrix.diagonal(0, -2, -1).abs().sqrt()
-    skewed = ((matrix - matrix.mT).abs() > 1e-6 * spread[..., None] * spread[..., None, :]).flatten(-2).any(-1)
+    skewed = (
+        ((matrix - matrix.mT).abs() > 1e-6 * spread[..., None] * spread[..., None, :]).flatten(-2).any(-1)
+    )
     return factor.masked_fill(((failed != 0) | skewed)[..., None, None], math.nan)
 
 
@@ -113,7 +115,9 @@ KERNELS: dict[str, Callable[..., Tensor]] = {
     "matmul": _matmul,
     "cholesky": _on_matrices(cholesky),
     "inv": _on_matrices(_inverse),
-    "expm": _on_matrices(lambda x: torch.linalg.matrix_exp(x.nan_to_num(0, 0, 0)) + 0 * x.sum((-2, -1), True)),
+    "expm": _on_matrices(
+        lambda x: torch.linalg.matrix_exp(x.nan_to_num(0, 0, 0)) + 0 * x.sum((-2, -1), True)
+    ),
     "det": lambda x: torch.linalg.det(to_back(x, 2)),
     "choose": _choose,
 }

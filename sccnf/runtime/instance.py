@@ -16,7 +16,7 @@ from torch import Tensor
 from sccnf.compiler.graph import bounds_of_latent
 from sccnf.compiler.masks import Mask
 from sccnf.compiler.program import Expr, Law, Site, whole
-from sccnf.compiler.tape import Realise, Tape, record
+from sccnf.compiler.tape import Call, Realise, Tape, record
 from sccnf.runtime.kernel import Kernel
 from sccnf.runtime.laws import bind, undefined_where
 from sccnf.runtime.machine import Store, TensorMachine, join
@@ -24,6 +24,7 @@ from sccnf.runtime.summation import Summation
 from sccnf.runtime.supports import Region
 
 Values = Mapping[Expr, Tensor]
+_WORK_OF_AN_ODE_STATE = 3000
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,18 @@ class Instance:
         return (len(self.graph.data) + len(self.mask) + widest) * (
             self.summation.combinations if self.summation else 1
         )
+
+    @cached_property
+    def ode_states(self) -> int:
+        calls = [
+            step for _, step, _ in self._density_tape.steps if isinstance(step, Call) and step.expr.derivative
+        ]
+        return sum(step.shape[0] * math.prod(step.expr.operands[0].shape) for step in calls)
+
+    @property
+    def work(self) -> int:
+        """The same as a measure of time rather than memory, by which budgets are set."""
+        return self.elements + _WORK_OF_AN_ODE_STATE * self.ode_states
 
     def run(self, tape: Tape, realise: Callable[[Realise, Sequence[Tensor]], Tensor]) -> Values:
         return tape.run(TensorMachine(self.store, realise))

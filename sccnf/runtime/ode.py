@@ -5,13 +5,17 @@ that is stiff or explodes must change neither the values nor the cost of the oth
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
 
-TOLERANCE = 1e-6
-MAX_STEPS = 2000  # besides one for each time
+# The relative error of a step, and the most steps besides one for each time.
+_EFFORT = ContextVar("effort", default=(1e-6, 2000))
+_ROUGH_EFFORT = (1e-4, 250)
+_SLOWEST_PACE = 1 / 8  # of that which the budget needs, once a tenth of it is spent
 
 _NODES = (1 / 5, 3 / 10, 4 / 5, 8 / 9, 1, 1)
 _WEIGHTS = (
@@ -25,6 +29,16 @@ _WEIGHTS = (
 _ERROR = (71 / 57600, 0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1 / 40)
 
 Slope = Callable[[Tensor, Tensor, Sequence[Tensor]], Tensor]
+
+
+@contextmanager
+def roughly() -> Iterator[None]:
+    """Solve quickly, for work that only guides the search. Weights never come from here."""
+    token = _EFFORT.set(_ROUGH_EFFORT)
+    try:
+        yield
+    finally:
+        _EFFORT.reset(token)
 
 
 def solve_rows(slope: Slope, y: Tensor, times: Tensor, extras: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -42,7 +56,9 @@ def solve_rows(slope: Slope, y: Tensor, times: Tensor, extras: Sequence[Tensor])
     step = times[-1].detach() / 100
     is_running = (times[0] >= 0) & times[-1].isfinite() & first.isfinite().all(0)
     places, states = [rows[:0]], [y[:, :0]]
-    for _ in range(MAX_STEPS + count):
+    tolerance, budget = _EFFORT.get()
+    gave_up = torch.zeros_like(is_running)
+    for taken in range(budget + count):
         running = int(is_running.sum())
         if running == 0:
             break
@@ -62,7 +78,9 @@ def solve_rows(slope: Slope, y: Tensor, times: Tensor, extras: Sequence[Tensor])
         with torch.no_grad():
             size = torch.maximum(ahead.abs(), y.abs())
             scale = size + 1e-4 * peak + 1e-9 * torch.maximum(peak, size).amax(0) + 1e-300
-            error = ((_combine(_ERROR, stages) * length).abs() / scale).amax(0).nan_to_num(math.inf) / TOLERANCE
+            error = ((_combine(_ERROR, stages) * length).abs() / scale).amax(0).nan_to_num(
+                math.inf
+            ) / tolerance
             accepted = is_running & (error <= 1)
             proposed = length * (0.9 * error**-0.2).clamp(0.1, 5)
             step = torch.where(accepted & lands, torch.maximum(proposed, step), proposed)
@@ -74,9 +92,14 @@ def solve_rows(slope: Slope, y: Tensor, times: Tensor, extras: Sequence[Tensor])
         states.append(y[:, arrived])
         upcoming = upcoming + (accepted & lands)
         is_running = is_running & (upcoming < count) & (step >= 1e-14 * goal)
+        if (spent := (taken - count) / budget) > 0.1:
+            is_hopeless = is_running & (t < _SLOWEST_PACE * spent * times[-1])
+            gave_up[rows[is_hopeless]], is_running = True, is_running & ~is_hopeless
 
-    path = y.new_full((state_size, count * total), math.nan).index_copy(1, torch.cat(places), torch.cat(states, 1))
-    gave_up = torch.zeros(total, dtype=torch.bool, device=y.device).index_fill(0, rows[is_running], True)
+    path = y.new_full((state_size, count * total), math.nan).index_copy(
+        1, torch.cat(places), torch.cat(states, 1)
+    )
+    gave_up[rows[is_running]] = True
     return path.view(state_size, count, total).transpose(0, 1).contiguous(), gave_up
 
 

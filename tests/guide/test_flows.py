@@ -1,0 +1,193 @@
+"""Both flows pass the same tests, with random weights so that nothing is hidden by a small start."""
+
+from importlib.resources import files
+
+import pytest
+import torch
+
+import sccnf
+from sccnf.cnf.solve import Solver, integrate
+from sccnf.cnf.velocity import autograd_divergence
+from sccnf.compiler.program import Extent
+from sccnf.guide.settings import Settings
+from sccnf.guide.training import calibrated
+from sccnf.guide.triples import apply_triples
+from sccnf.runtime.designs import Designs
+
+FLOWS = ["staged", "ffjord"]
+BANANA = "a ~ Normal(0, 1)\nb ~ Normal(a * a, 1)\nobserve y ~ Normal(a + b, 1)"
+FOREST = """
+for j in range({groups}) {{
+  a[j] ~ Normal(0, 1)
+  b[j] ~ Normal(a[j], 1)
+  observe x[j] ~ Normal(a[j] * [1, 2], 1)
+  observe y[j] ~ Normal(b[j] * ones(3), 1)
+}}
+"""
+
+
+def scrambled(source, size=0.25, **settings):
+    settings = Settings(**{"start": "least-squares", **settings})
+    runtime = sccnf.compile_source(source)._binder("cpu", settings.mask).runtime
+    posterior = calibrated(Designs(runtime, None), settings).eval()
+    with torch.no_grad():
+        for weight in posterior.flow.parameters():
+            weight += (
+                size
+                * torch.randn_like(weight)
+                / (weight.shape[-1] ** 0.5 if weight.ndim == 3 and weight.numel() else 2)
+            )
+    posterior.flow.double()
+    posterior.drive.register_forward_hook(lambda module, inputs, output: output.double())
+    if settings.flow == "ffjord":
+        posterior.flow.solver = Solver(tolerance=1e-8)
+    return posterior
+
+
+def conditioned(posterior, sets=1):
+    data = posterior.runtime.at(Extent()).simulate(sets, {}).data
+    return posterior.condition(posterior.prepare(Extent(), data))
+
+
+@pytest.mark.parametrize("flow", FLOWS)
+@pytest.mark.parametrize("start", ["anchor", "least-squares", "prior"])
+def test_density_integrates_to_one_and_is_that_of_the_draws(flow, start):
+    posterior = scrambled(BANANA, flow=flow, start=start)
+    with torch.no_grad():
+        context = conditioned(posterior)
+        draws = posterior.sample(context, 10_000)[0][..., 0]
+        axes = [torch.linspace(x.mean() - 9 * x.std(), x.mean() + 9 * x.std(), 150).double() for x in draws]
+        grid = torch.cartesian_prod(*axes).T
+        masses = (
+            posterior.log_prob(grid[..., None], context)[:, 0].exp() * axes[0].diff()[0] * axes[1].diff()[0]
+        )
+    assert masses.sum() == pytest.approx(1, abs=2e-3)
+    assert ((grid @ masses - draws.mean(1)).abs() < 0.05 * draws.std(1)).all()
+    torch.testing.assert_close(torch.cov(grid, aweights=masses).diagonal(), draws.var(1), rtol=0.15, atol=0)
+
+
+@pytest.mark.parametrize("flow", FLOWS)
+@pytest.mark.parametrize(("mask", "groups"), [("faithful", 2), ("dense", 2), ("random", 2), ("faithful", 17)])
+def test_sampling_and_density_agree_with_each_other_and_with_autograd(flow, mask, groups):
+    posterior = scrambled(FOREST.format(groups=groups), flow=flow, mask=mask)
+    context = conditioned(posterior, sets=3)
+    noise = posterior.noise(context, 4)
+    u, log_q = posterior.transport(noise, context)
+    torch.testing.assert_close(posterior.log_prob(u, context), log_q, atol=1e-5, rtol=0)
+    if groups == 2:
+        point, one = u[:, :1, :1], conditioned(posterior)
+        jacobian = torch.autograd.functional.jacobian(
+            lambda x: posterior.to_noise(x, one)[0], point, vectorize=False
+        )
+        expected = -torch.linalg.slogdet(jacobian.view(len(u), len(u))).logabsdet
+        assert posterior.to_noise(point, one)[1].item() == pytest.approx(expected.item(), abs=1e-4)
+
+
+def reach(posterior):
+    """Which latents and data each node's noise moves with, by autograd, laid out like the mask."""
+    instance = posterior.runtime.at(Extent())
+    simulation, board = instance.simulate(1, {}), posterior.board(Extent())
+
+    def noise(x):
+        u, data = x.split([len(board), len(simulation.data)])
+        context = posterior.condition(posterior.preparation._prepare(board, data[:, None]))
+        return posterior.to_noise(u[:, None, None], context)[0].flatten()
+
+    point = torch.cat([simulation.u.flatten(), simulation.data.flatten()])
+    return torch.autograd.functional.jacobian(noise, point) != 0, torch.tensor(instance.mask.matrix())
+
+
+MODELS = {
+    "circuit": (files("sccnf.models") / "circuit.ppl").read_text(),
+    "chain": (files("sccnf.models") / "state_space.ppl").read_text(),
+    "tree": (files("sccnf.models") / "gaussian_tree.ppl").read_text(),
+    "plate": FOREST.format(groups=17),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "mask"), [*((name, "faithful") for name in MODELS), ("circuit", "random"), ("circuit", "dense")]
+)
+def test_a_staged_node_reads_exactly_what_its_mask_allows(name, mask):
+    moved, allowed = reach(scrambled(MODELS[name], mask=mask))
+    assert torch.equal(moved, allowed)
+
+
+@pytest.mark.parametrize(
+    ("name", "mask"), [("circuit", "faithful"), ("tree", "faithful"), ("circuit", "random")]
+)
+def test_an_ffjord_node_reads_its_ancestors_and_nothing_else(name, mask):
+    posterior = scrambled(MODELS[name], flow="ffjord", mask=mask)
+    posterior.flow.solver = Solver("rk4", steps=2)
+    moved, allowed = reach(posterior)
+    for _ in allowed:
+        allowed = allowed[:, : len(allowed)].double() @ allowed.double() > 0
+    assert torch.equal(moved, allowed) and not allowed.all()
+
+
+def test_the_anchor_adds_no_edge_between_latents():
+    posterior = scrambled(MODELS["tree"], start="anchor")
+    context, mask = conditioned(posterior), posterior.runtime.at(Extent()).mask
+    jacobian = torch.autograd.functional.jacobian(
+        lambda u: posterior.to_noise(u, context)[0], posterior.sample(context, 1)[0]
+    )
+    assert torch.equal(jacobian.view(len(mask), -1) != 0, torch.tensor(mask.matrix()[:, : len(mask)]))
+
+
+def test_torchdiffeq_reproduces_the_closed_form():
+    posterior = scrambled(FOREST.format(groups=2))
+    with torch.no_grad():
+        context = conditioned(posterior, sets=2)
+        noise = posterior.noise(context, 3)
+        u, log_det = posterior.from_noise(noise, context)
+        velocity, times = posterior.flow.velocity(context)
+        solution = integrate(
+            velocity, noise.flatten(1).T, times, solver=Solver(tolerance=1e-10), divergence="exact"
+        )
+    torch.testing.assert_close(solution.z, u.flatten(1).T, atol=1e-8, rtol=0)
+    torch.testing.assert_close(solution.log_det, log_det.flatten(), atol=1e-8, rtol=0)
+
+
+@pytest.mark.parametrize("augment", [0, 2])
+def test_one_tangent_pass_gives_the_exact_divergence(augment):
+    posterior = scrambled(MODELS["circuit"], flow="ffjord", augment=augment, depth=3)
+    context = conditioned(posterior, sets=2)
+    velocity, z, t = (
+        posterior.flow.velocity(context),
+        posterior.noise(context, 3).flatten(1).T,
+        torch.tensor(0.3).double(),
+    )
+    torch.testing.assert_close(
+        velocity.with_divergence(t, z, [context.drive]),
+        autograd_divergence(velocity, t, z, [context.drive], None),
+    )
+
+
+def test_triples_have_the_gradient_of_their_formula_and_invert_far_out():
+    u = torch.tensor([[0.0, 0.3, -2.0, 40.0, -1e4]], dtype=torch.float64, requires_grad=True)
+    m, log_w, s = torch.randn(3, 1, 4, 5, dtype=torch.float64).requires_grad_().unbind()
+    assert torch.autograd.gradcheck(apply_triples, (u, m, log_w, s), atol=1e-4)
+    moved, log_slope = apply_triples(u, m, log_w, s)
+    torch.testing.assert_close(apply_triples(moved, m.flip(1), log_w.flip(1), -s.flip(1)), (u, -log_slope))
+
+
+@pytest.mark.parametrize("flow", FLOWS)
+@pytest.mark.parametrize("start", ["anchor", "least-squares"])
+def test_reordering_exchangeable_rows_changes_nothing(flow, start):
+    source = """size N in [3, 9]; size J in [2, 5]
+    mu ~ Normal(0, 1); s ~ LogNormal(0, 0.3)
+    for j in range(J) {
+      a[j] ~ Normal(mu, s)
+      for i in range(N) { input x[j, i] ~ Normal(0, 1); observe y[j, i] ~ StudentT(5, a[j] * x[j, i], 1) }
+    }"""
+    model = sccnf.compile_source(source)
+    guide = sccnf.train(model, steps=12, flow=flow, start=start)
+    values = sccnf.compile_source(source, {"N": 6, "J": 4}).simulate(5, seed=0)
+    rows, groups = torch.randperm(6), torch.tensor([2, 0, 3, 1])
+    shuffled = (
+        values | {"a": values["a"][:, groups]} | {name: values[name][:, groups][..., rows] for name in "xy"}
+    )
+    torch.testing.assert_close(guide.log_prob(shuffled), guide.log_prob(values), atol=2e-3, rtol=0)
+    assert (
+        guide.log_prob(values | {"y": values["y"][..., rows]}) - guide.log_prob(values)
+    ).abs().max() > 0.01

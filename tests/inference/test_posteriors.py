@@ -1,0 +1,213 @@
+"""Checked answers against closed forms and published references, rung by rung."""
+
+import math
+from importlib.resources import files
+
+import numpy as np
+import pytest
+import torch
+from scipy import special, stats
+
+import sccnf
+from benchmarks import posteriordb
+from sccnf.inference import ladder
+from sccnf.inference.answers import summarise
+from sccnf.inference.noise import Noise, keys_of
+from sccnf.inference.weights import weigh
+
+EXAMPLES = files("sccnf.models")
+
+
+def gaussian_posterior(mean, covariance, reads, noise, y):
+    """For latents ~ Normal(mean, covariance) and y ~ Normal(reads @ latents, noise)."""
+    marginal = reads @ covariance @ reads.T + noise**2 * np.eye(len(reads))
+    gain = covariance @ reads.T @ np.linalg.inv(marginal)
+    sd = np.sqrt(np.diag(covariance - gain @ reads @ covariance))
+    return mean + (y - reads @ mean) @ gain.T, sd, stats.multivariate_normal(reads @ mean, marginal).logpdf(y)
+
+
+def assert_matches(summary, mean, sd, log_evidence, tolerance=0.1):
+    assert (summary["verdict"] == "ok").all()
+    assert np.abs((summary.filter(like=".mean").to_numpy() - mean) / sd).max() < tolerance
+    assert np.abs(summary.filter(like=".sd").to_numpy() / sd - 1).max() < tolerance
+    assert np.abs((summary.filter(like=".q95").to_numpy() - mean) / sd - 1.6449).max() < 2.5 * tolerance
+    np.testing.assert_allclose(summary["log_evidence"], log_evidence, atol=tolerance / 2)
+
+
+def tree_posterior(y):
+    ancestors = np.eye(7)
+    ancestors[:, 0], ancestors[3:5, 1], ancestors[5:7, 2] = 1, 1, 1
+    covariance = ancestors * np.array([100, 25, 25, 1, 1, 1, 1]) @ ancestors.T
+    return gaussian_posterior(
+        np.full(7, 20.0), covariance, np.eye(7)[np.repeat([3, 4, 5, 6], 2)], 1, y.reshape(len(y), -1)
+    )
+
+
+@pytest.mark.parametrize("settings", [{}, {"start": "least-squares"}], ids=["anchor", "least-squares"])
+@pytest.mark.parametrize("flow", ["staged", "ffjord"])
+def test_gaussian_tree_matches_its_closed_form(flow, settings):
+    model = sccnf.compile(EXAMPLES / "gaussian_tree.ppl")
+    values = model.simulate(4, seed=0)
+    summary = sccnf.train(model, steps=30, flow=flow, **settings).infer(values, ess=4000).summary
+    assert_matches(summary, *tree_posterior(values["y"].numpy()))
+    assert (summary["method"] == "flow").all()
+
+
+def test_augmenting_dimensions_keep_the_weights_exact():
+    model = sccnf.compile(EXAMPLES / "gaussian_tree.ppl")
+    values = model.simulate(2, seed=0)
+    summary = sccnf.train(model, steps=10, flow="ffjord", augment=1).infer(values, ess=4000).summary
+    assert_matches(summary, *tree_posterior(values["y"].numpy()))
+
+
+@pytest.mark.parametrize("mask", ["faithful", "random"])
+def test_an_untrained_guide_is_rescued_by_the_adapted_rung(mask):
+    model = sccnf.compile(EXAMPLES / "gaussian_tree.ppl")
+    values = model.simulate(3, seed=0)
+    summary = sccnf.train(model, steps=0, start="prior", mask=mask).infer(values, ess=4000).summary
+    assert_matches(summary, *tree_posterior(values["y"].numpy()))
+    assert (summary["method"] == "adapted").all()
+
+
+@pytest.fixture
+def only_smc(monkeypatch):
+    """Leave the top rung alone, with a reference that is far too wide."""
+    monkeypatch.setattr(ladder, "FLOW_BUDGET", 1)
+    monkeypatch.setattr(ladder, "ADAPTED_BUDGET", 1)
+    monkeypatch.setattr("sccnf.inference.mixture._MOST_ROUNDS", 0)
+    monkeypatch.setattr("sccnf.inference.search.Curvature.is_affordable", lambda instance: False)
+
+
+def test_smc_alone_finds_the_closed_form(only_smc):
+    model = sccnf.compile(EXAMPLES / "state_space.ppl")
+    y = model.simulate(2, seed=0)["y"].numpy()
+    summary = sccnf.train(model, steps=0, start="prior").infer({"y": y}, ess=2000).summary
+    covariance = 25 + 0.01 * np.minimum.outer(np.arange(4), np.arange(4))
+    assert_matches(summary, *gaussian_posterior(np.zeros(4), covariance, np.eye(4), 0.1, y), tolerance=0.2)
+    assert (summary["method"] == "smc").all()
+
+
+def test_a_long_chain_and_a_wide_hierarchy_match_their_closed_forms():
+    chain = "size T in [20, 40]\nfor t in range(T) { z[t] ~ Normal(z[t - 1] if t else 0, 1); observe y[t] ~ Normal(z[t], 0.5) }"
+    hierarchy = "size T in [20, 40]\nmu ~ Normal(0, 3)\nfor j in range(T) { z[j] ~ Normal(mu, 1); observe y[j] ~ Normal(z[j], 0.5) }"
+    steps = np.arange(1, 101)
+    for source, covariance in (
+        (chain, np.minimum.outer(steps, steps)),
+        (hierarchy, 9 + np.diag([0, *[1] * 100])),
+    ):
+        y = sccnf.compile_source(source, {"T": 100}).simulate(2, seed=0)["y"].numpy()
+        summary = sccnf.train(sccnf.compile_source(source), steps=10).infer({"y": y}, ess=4000).summary
+        assert_matches(
+            summary,
+            *gaussian_posterior(
+                np.zeros(len(covariance)), covariance, np.eye(len(covariance))[-100:], 0.5, y
+            ),
+        )
+        assert (summary["method"] == "flow").all()
+
+
+def test_ragged_groups_carry_their_labels(tmp_path):
+    source = (
+        "size N\nfor i in range(N) { input g[i] in J }\na ~ Normal(zeros(J), 2)\nobserve y ~ Normal(a[g], 1)"
+    )
+    table = tmp_path / "table.csv"
+    table.write_text("id,g,y\nA,north,1\nA,south,-2\nA,north,2\nB,west,3\nB,south,0\nA,north,3\n")
+    summary = sccnf.infer(sccnf.compile_source(source), table, ess=4000, steps=10).summary
+    means = summary[[f"a[{label}].mean" for label in ("north", "south", "west")]].to_numpy()
+    np.testing.assert_allclose(means, [[6 / 3.25, -1.6, np.nan], [np.nan, 0, 2.4]], atol=0.06)
+
+
+def test_a_forecast_is_drawn_from_its_prior_given_the_rest():
+    source = """for t in range(5) { z[t] ~ Normal(z[t - 1] if t else 0, 1) }
+    observe y ~ Normal(z[0:2], 1)
+    count ~ Poisson(exp(z[0]))"""
+    result = sccnf.infer(sccnf.compile_source(source), {"y": [1.0, 2.0]}, ess=8000, steps=10)
+    mean, sd, log_evidence = gaussian_posterior(
+        np.zeros(5), np.minimum.outer(*[np.arange(1, 6)] * 2), np.eye(5)[:2], 1, np.array([1, 2])
+    )
+    assert_matches(result.summary.drop(columns=result.summary.filter(like="count")), mean, sd, log_evidence)
+    assert result.summary["count.mean"][0] == pytest.approx(math.exp(mean[0] + sd[0] ** 2 / 2), rel=0.05)
+
+
+def test_a_ring_is_covered_all_the_way_round():
+    result = sccnf.infer(sccnf.compile(EXAMPLES / "circle.ppl"), {"y": 2.0}, ess=4000, steps=20)
+    assert result.summary["log_evidence"][0] == pytest.approx(stats.chi2(2).logpdf(2), abs=0.06)
+    angles = np.arctan2(result.draws["a"][0], result.draws["b"][0])
+    assert stats.kstest(angles, stats.uniform(-np.pi, 2 * np.pi).cdf).statistic < 0.04
+
+
+@pytest.mark.parametrize("name", ["eight_schools", "gp_regression", "regression"])
+def test_published_posterior(name, reference):
+    folder = reference / "posteriordb" / name
+    path = EXAMPLES / "eight_schools.ppl" if name == "eight_schools" else posteriordb.MODELS / f"{name}.ppl"
+    summary = sccnf.infer(sccnf.compile(path), folder / "data.json", ess=4000).summary
+    assert max(posteriordb.errors(summary, folder / "posterior.csv")) < 0.1
+
+
+def test_eight_schools_matches_quadrature():
+    y, sigma = np.array([28, 8, -3, 7, -1, 1, 18, 12]), np.array([15, 10, 16, 11, 9, 11, 10, 18])
+    mu, tau = np.meshgrid(np.arange(-20, 30, 0.1), np.arange(0.025, 80, 0.05))
+    log_joint = stats.norm(mu[..., None], np.hypot(tau[..., None], sigma)).logpdf(y).sum(-1)
+    log_joint += stats.norm(0, 5).logpdf(mu) + stats.halfcauchy(scale=5).logpdf(tau)
+    row = sccnf.infer(
+        sccnf.compile(EXAMPLES / "eight_schools.ppl"),
+        EXAMPLES / "data/eight_schools.json",
+        ess=4000,
+        steps=50,
+    ).summary.iloc[0]
+    assert row["log_evidence"] == pytest.approx(special.logsumexp(log_joint) + math.log(0.005), abs=0.05)
+    for name, grid in (("mu", mu), ("tau", tau)):
+        assert row[f"{name}.mean"] == pytest.approx((special.softmax(log_joint) * grid).sum(), abs=0.25)
+
+
+def test_reported_ess_is_honest_and_atypical_is_rare():
+    """The errors of many means, in standard errors that the ESS implies, have a variance of at most 1."""
+    model = sccnf.compile_source("rate ~ Gamma(2, 2)\nobserve y ~ Exponential(rate * ones(3))")
+    y = model.simulate(1500, seed=0)["y"].numpy()
+    summary = sccnf.train(model, steps=0, start="prior").infer({"y": y}).summary
+    rate = 2 + y.sum(1)
+    errors = (summary["rate.mean"] - 5 / rate) / (math.sqrt(5) / rate) * np.sqrt(summary["ess"])
+    assert (
+        (summary["verdict"] == "ok").all()
+        and (summary["ess"] >= 400).all()
+        and (summary["k_hat"] <= 0.7).all()
+    )
+    assert 0.3 < errors.var() < 1.15 and abs(errors.mean()) < 0.15
+    assert summary["atypical"].mean() < 0.005
+
+
+def test_raw_draws_are_uncorrected_and_say_so():
+    model = sccnf.compile_source("mu ~ Normal(0, 1)\nobserve y ~ Normal(mu, 0.5)")
+    row = sccnf.train(model, steps=0, start="prior").infer({"y": 2.0}, raw=True, ess=4000).summary.iloc[0]
+    assert row["verdict"] == "unchecked" and abs(row["mu.mean"]) < 0.15 and row["ess"] < 1000
+
+
+@pytest.mark.parametrize("shape", [0.1, 0.5, 0.9])
+def test_k_hat_recovers_the_shape_of_a_pareto_tail(shape):
+    weights = stats.genpareto(shape).rvs((20_000, 30), random_state=0)
+    assert weigh(torch.tensor(weights).log()).k_hat.mean() == pytest.approx(shape, abs=0.05)
+
+
+def test_awkward_weights():
+    log_weights = torch.zeros(1000, 4, dtype=torch.float64)
+    log_weights[:, 1], log_weights[250:, 2], log_weights[0, 3] = -math.inf, math.nan, math.log(999)
+    weights = weigh(log_weights)
+    assert weights.ess.tolist() == pytest.approx([1000, 0, 250, 4], rel=0.01)
+    assert weights.log_evidence.tolist() == pytest.approx([0, -math.inf, math.log(0.25), math.log(1.998)])
+    assert weights.k_hat[0] == 0
+
+
+def test_defensive_noise_has_the_density_that_it_claims():
+    noise, log_density = Noise(0, is_defensive=True).read(keys_of(["a"], torch.device("cpu")), 2, 0, 400_000)
+    for truth in (stats.norm(), stats.norm(0, 1.5)):
+        assert np.exp(truth.logpdf(noise).sum(0) - log_density.numpy()).mean() == pytest.approx(1, abs=0.02)
+
+
+def test_weighted_summaries_match_numpy():
+    values, shares = torch.randn(2, 999, 3).double() + 1e8, torch.rand(999, 3).double().softmax(0)
+    found = summarise(values, shares)[2, 1].numpy()
+    x, w = values[1, :, 2].numpy(), shares[:, 2].numpy()
+    quantiles = np.quantile(x, [0.05, 0.5, 0.95], weights=w, method="inverted_cdf")
+    np.testing.assert_allclose(
+        found, [np.average(x, weights=w), np.cov(x, aweights=w) ** 0.5, *quantiles], rtol=0, atol=1e-6
+    )

@@ -1,0 +1,151 @@
+"""Whole models: joint densities, sums over discrete latents, and curvature."""
+
+import itertools
+from importlib.resources import files
+
+import numpy as np
+import pytest
+import torch
+from scipy import special, stats
+
+import sccnf
+from sccnf.compiler.program import Extent
+from sccnf.runtime import prior
+from sccnf.runtime.curvature import Curvature
+from sccnf.runtime.named import bind_values
+
+
+def instance_of(source):
+    return sccnf.compile_source(source)._binder("cpu").runtime.at(Extent())
+
+
+def test_joint_density_of_the_circuit_matches_scipy():
+    model = sccnf.compile(files("sccnf.models") / "circuit.ppl")
+    v = {name: x.numpy() for name, x in model.simulate(50, seed=0).items()}
+    means = {
+        "z2": np.tanh(v["z0"] + v["z1"] - 2.8),
+        "z3": v["z0"] * v["z1"],
+        "z5": np.tanh(v["z3"] + v["z4"]),
+        "x0": v["z3"],
+        "x1": v["z5"],
+    }
+    expected = (
+        stats.laplace(5).logpdf(v["z0"])
+        + stats.laplace(-2).logpdf(v["z1"])
+        + stats.norm(7, 2).logpdf(v["z4"])
+    )
+    expected += sum(stats.norm(mean, 0.1).logpdf(v[name]) for name, mean in means.items())
+    np.testing.assert_allclose(model.log_prob(v), expected)
+
+
+def test_a_simulated_recursion_has_its_exact_covariance():
+    y = sccnf.compile(files("sccnf.models") / "state_space.ppl").simulate(200_000, seed=0)["y"].numpy()
+    np.testing.assert_allclose(
+        np.cov(np.diff(y).T), 0.01 * (3 * np.eye(3) - np.eye(3, k=1) - np.eye(3, k=-1)), atol=4e-4
+    )
+
+
+def test_garch_density_matches_a_plain_loop():
+    model = sccnf.compile_source(
+        """a ~ Beta(2, 8); b ~ Beta(6, 4)
+        v[0] = 1
+        for t in range(30) {
+          observe y[t] ~ Normal(0, sqrt(v[t]))
+          v[t + 1] = 0.1 + a * y[t]**2 + b * v[t]
+        }"""
+    )
+    a, b, y = (x[0].numpy() for x in model.simulate(1, seed=0).values())
+    expected, variance = stats.beta(2, 8).logpdf(a) + stats.beta(6, 4).logpdf(b), 1.0
+    for value in y:
+        expected, variance = (
+            expected + stats.norm(0, np.sqrt(variance)).logpdf(value),
+            0.1 + a * value**2 + b * variance,
+        )
+    assert model.log_prob({"a": a, "b": b, "y": y}).item() == pytest.approx(expected)
+
+
+def test_simulation_is_repeatable_and_leaves_the_callers_random_numbers_alone():
+    model, state = sccnf.compile(files("sccnf.models") / "eight_schools.ppl"), torch.get_rng_state()
+    first, again, other = (model.simulate(4, seed=seed)["y"] for seed in (1, 1, 2))
+    assert (
+        torch.equal(first, again)
+        and not torch.equal(first, other)
+        and torch.equal(state, torch.get_rng_state())
+    )
+
+
+HIDDEN_MARKOV = """
+m ~ Normal(0, 1)
+switch ~ Bernoulli(0.4)
+z[0] ~ Categorical([0.5, 0.3, 0.2])
+for t in range(1, 4) { z[t] ~ Categorical([[8, 1, 1], [2, 6, 2], [0, 3, 7]][z[t - 1]]) }
+observe y ~ Normal(m * z + [switch, 0, 0, 0], 1)
+extra ~ Binomial(2, 0.5)
+observe w ~ Normal(extra + m, 1)
+"""
+
+
+def test_discrete_latents_are_summed_out_and_drawn_exactly():
+    model = sccnf.compile_source(HIDDEN_MARKOV)
+    states = np.array(list(itertools.product(range(2), range(3), *[range(3)] * 4)))
+    values = {
+        "m": 0.8,
+        "y": [0.3, 1.9, 0.1, 1.2],
+        "w": 2.0,
+        "switch": states[:, 0],
+        "extra": states[:, 1],
+        "z": states[:, 2:],
+    }
+    joint = model.log_prob(values).numpy()
+    bound = bind_values(model._binder("cpu"), values, with_latents=False)
+    u = torch.full((1, 40_000, 1), 0.8, dtype=torch.float64)
+    assert bound.instance.log_joint(u[:, :1], bound.data).item() == pytest.approx(special.logsumexp(joint))
+    draws = bound.instance.results(u, bound.data)
+    drawn = torch.cat([draws["switch"][None], draws["extra"][None], draws["z"]])[..., 0].long().numpy()
+    shares = (
+        np.bincount(np.ravel_multi_index(drawn, (2, 3, 3, 3, 3, 3)), minlength=len(states)) / drawn.shape[1]
+    )
+    np.testing.assert_allclose(shares, special.softmax(joint), atol=0.006)
+
+
+NESTED = """
+mu ~ Normal(0, 3); tau ~ LogNormal(0, 0.5)
+for j in range(3) {
+  a[j] ~ Normal(mu, tau)
+  b[j] ~ Normal(0.5 * a[j] + (b[j - 1] if j else 0), 1)
+  observe y[j] ~ Normal([a[j], b[j], a[j] - b[j]], 0.7)
+}
+"""
+
+
+def test_curvature_matches_autograd_on_a_gaussian_model():
+    instance = instance_of(NESTED.replace("tau ~ LogNormal(0, 0.5)", "tau = 2"))
+    simulation, curvature = instance.simulate(1, {}), Curvature(instance)
+    u, pattern = simulation.u[:, 0], curvature.pattern
+
+    def density(x):
+        return instance.log_joint(x[:, None, None], simulation.data).sum()
+
+    covariance = torch.linalg.inv(-torch.autograd.functional.hessian(density, u[:, 0]))
+    local = curvature.at(u, simulation.data, torch.full_like(u, 1e-7), torch.ones_like(u))
+    torch.testing.assert_close(
+        local.gradient[:, 0], torch.autograd.functional.jacobian(density, u[:, 0]), atol=1e-5, rtol=0
+    )
+    factor = pattern.factorise(local.precision)
+    torch.testing.assert_close(pattern.solve(factor, u)[:, 0], covariance @ u[:, 0], atol=1e-6, rtol=0)
+    torch.testing.assert_close(
+        pattern.rows(pattern.covariance(factor))[:, 0, 0], covariance.diagonal(), atol=1e-6, rtol=0
+    )
+
+
+def test_non_centring_whitens_the_prior_and_has_its_jacobian():
+    instance = instance_of(NESTED)
+    data = instance.simulate(1, {}).data
+    u = prior.draw_prior(instance, data, 20_000)
+    innovations, log_det = prior.uncentre(instance, u, data)
+    torch.testing.assert_close(innovations[..., 0].cov(), torch.eye(len(u)).double(), atol=0.04, rtol=0)
+    torch.testing.assert_close(prior.centre(instance, innovations, data), u)
+    jacobian = torch.autograd.functional.jacobian(
+        lambda x: prior.centre(instance, x[:, None, None], data).flatten(), innovations[:, 0, 0]
+    )
+    assert torch.linalg.slogdet(jacobian).logabsdet == pytest.approx(log_det[0, 0].item())
