@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sccnf.fields.flow import DATA_SCALE, Batch, Network, power_grid
+from sccnf.fields.flow import DATA_SCALE, Batch, Network
 from sccnf.fields.kernel import Kernel, per_row
 from sccnf.fields.paths import Coefficients, Path
 
@@ -76,12 +76,11 @@ class DenoisingFlow:
         at = self.path.at(torch.tensor(self.times, dtype=torch.float64))
         return (at.sigma / at.alpha).clamp(_LOWEST_LEVEL, _HIGHEST_LEVEL).tolist()
 
-    @property
-    def negligible_level(self) -> float:
-        return max(self.levels[0], 0.01)
-
-    def grid(self, points: int) -> list[float]:
-        return power_grid(self.levels[-1], self.levels[0], points, power=7)  # EDM's
+    def grid(self, points: int, multistep: bool = False) -> list[float]:
+        """Even in a root of the level: EDM's seventh, or one with fewer steps at the extremes of noise."""
+        bottom, power = (max(self.levels[0], 0.01), 12) if multistep else (self.levels[0], 7)
+        high, low = self.levels[-1] ** (1 / power), bottom ** (1 / power)
+        return [(high + k / (points - 1) * (low - high)) ** power for k in range(points)]
 
     def velocity(self, t: Tensor, x: Tensor, context: Sequence[Tensor], /) -> Tensor:
         at = self.path.at(t)

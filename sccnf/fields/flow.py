@@ -58,12 +58,8 @@ class Flow(Protocol):
     def levels(self) -> Sequence[float]:
         """The same span as noise levels, kept positive and finite."""
 
-    @property
-    def negligible_level(self) -> float:
-        """Noise so slight that the one last step to E[y | x] removes it well."""
-
-    def grid(self, points: int) -> list[float]:
-        """Falling levels for a fixed-step sampler, as published for the method."""
+    def grid(self, points: int, multistep: bool = False) -> list[float]:
+        """Falling levels for a fixed-step sampler: as published, or as best suits iPNDM."""
 
     def velocity(self, t: Tensor, x: Tensor, context: Sequence[Tensor], /) -> Tensor:
         """dx/dt."""
@@ -76,9 +72,3 @@ class Flow(Protocol):
 
     def loss(self, batch: Batch) -> Tensor:
         """The training loss, with fresh noise."""
-
-
-def power_grid(top: float, bottom: float, points: int, power: float) -> list[float]:
-    """Falling levels whose ``power``-th roots are evenly spaced."""
-    high, low = top ** (1 / power), bottom ** (1 / power)
-    return [(high + k / (points - 1) * (low - high)) ** power for k in range(points)]

@@ -118,12 +118,8 @@ class PoissonFlow:
         jumps = [self.substitute_below] if _Z_MIN < self.substitute_below < self.reach.z_max else []
         return _Z_MIN, *jumps, self.reach.z_max
 
-    @property
-    def negligible_level(self) -> float:
-        return 2 * _Z_MIN  # heavy tails make the noise several times z
-
-    def grid(self, points: int) -> list[float]:
-        """Even in log z."""
+    def grid(self, points: int, multistep: bool = False) -> list[float]:
+        """Even in log z for every sampler: with so heavy-tailed a prior, a row may take shape at any z."""
         top = self.reach.z_max
         return [top * (_Z_MIN / top) ** (k / (points - 1)) for k in range(points)]
 

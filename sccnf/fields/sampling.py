@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sccnf.cnf.solve import Solver, integrate
 from sccnf.errors import SccnfError
-from sccnf.fields.flow import Flow, power_grid
+from sccnf.fields.flow import Flow
 from sccnf.fields.kernel import row_norm
 from sccnf.fields.poisson import PoissonFlow
 
@@ -119,9 +119,7 @@ def _levels(flow: Flow, sampler: Sampler, analytic_first: bool) -> Sequence[floa
     if sampler.name == "rk45":
         return flow.levels[::-1]
     steps = sampler.steps or {"ipndm": 17 + analytic_first, "heun": 18}.get(sampler.name, 100)
-    if sampler.name == "ipndm" and not sampler.published_grid:
-        return power_grid(flow.levels[-1], flow.negligible_level, steps, power=12)
-    return flow.grid(steps)
+    return flow.grid(steps, multistep=sampler.name == "ipndm" and not sampler.published_grid)
 
 
 @dataclass
