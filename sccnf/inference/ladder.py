@@ -9,8 +9,9 @@ from torch import Tensor
 from sccnf.inference import smc
 from sccnf.inference.importance import FlowProposal, Proposal, Sample, draw_until, first_draws
 from sccnf.inference.mixture import Mixture, adapt, pilot_draws
+from sccnf.inference.modes import Modes, loses_mass
 from sccnf.inference.noise import Noise
-from sccnf.inference.search import Modes, find_modes, loses_mass
+from sccnf.inference.search import find_modes
 from sccnf.inference.target import Target, sets_at_once
 
 # The most draws, as multiples of what a perfect proposal would need.
@@ -56,14 +57,16 @@ class Ladder:
         if not len(sets := torch.cat([sample.sets for sample in waiting])):
             return
 
-        modes = find_modes(target[sets], torch.cat(seeds, -1))
+        modes, is_unfinished = find_modes(target[sets], torch.cat(seeds, -1))
         places, unanswered = torch.arange(len(sets), device=sets.device), []
         for sample, own in zip(waiting, places.split([len(sample.sets) for sample in waiting]), strict=True):
-            is_sound = _is_sound(flow[sample.sets], modes[own], sample)
+            is_sound = _is_sound(flow[sample.sets], modes[own], sample) & ~is_unfinished[own]
             self.found_lost_mass |= bool((sample.passed & ~is_sound).any())
             if is_sound.any():
                 yield Outcome(sample[is_sound], "flow")
-            unanswered.append(own[~is_sound])
+            if count := int(is_unfinished[own].sum()):
+                yield Outcome(sample[is_unfinished[own]], "flow", [_TOO_MANY_MODES] * count)
+            unanswered.append(own[~is_sound & ~is_unfinished[own]])
 
         # Data sets with equally many modes go together, since a batch has the components of its worst.
         rest = torch.cat(unanswered)

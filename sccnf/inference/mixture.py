@@ -10,7 +10,7 @@ from torch import Tensor
 from sccnf.guide.staged import Staged
 from sccnf.guide.start import Start
 from sccnf.inference.charts import Chart, FlowNoise, NonCentred, Whitened, moments
-from sccnf.inference.search import Modes
+from sccnf.inference.modes import Modes
 from sccnf.inference.target import Target, in_pieces
 from sccnf.inference.weights import effective_size, resample, temper
 from sccnf.runtime.kernel import log_gamma_draws

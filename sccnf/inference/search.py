@@ -1,177 +1,144 @@
-"""Looking for modes without the flow. Weights cannot show mass that a proposal never visits."""
+"""Looking for modes without the flow. Weights cannot show mass that a proposal never visits.
+
+A data set goes on to each deeper round only while its climbs keep ending in new places.
+"""
 
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from sccnf.guide.anchor import Anchor, find_anchor, sets_at_once
-from sccnf.inference.importance import Proposal, Sample
+from sccnf.guide.anchor import find_anchor, sets_at_once
+from sccnf.inference.modes import Modes, distinct
 from sccnf.inference.target import Target
 from sccnf.inference.weights import resample
 from sccnf.runtime.curvature import Curvature
 from sccnf.runtime.ode import roughly
-from sccnf.runtime.precision import Factor
 from sccnf.runtime.prior import draw_prior
 
-_KEPT_MODES = 256
-# Each round climbs from so many starts, each the best of so many candidates. A data set goes on to the
-# next round while its climbs keep ending in different places.
-_ROUNDS = ((24, 4), (48, 32), (160, 400), (160, 400), (160, 400), (160, 400))
-_MOST_WORK = 4e8  # elements touched for one data set in one round
-_FREE_CLIMBS, _FEW_ELEMENTS = 96, 10_000  # so small a batch costs no more than a smaller one
+_ROUNDS = ((24, 4), (48, 32), (160, 100))  # climbs, and candidates for each
+_FREE_CLIMBS, _LITTLE_WORK = 96, 2000  # so small a batch costs no more than a smaller one
 _ITERATIONS = 30
 _LONELY_SHARE = 0.04
-_THIN_COVER = 8.0  # how far the posterior's density may exceed the proposal's at a mode
-_MOST_LOST_MASS, _MOST_LOST_VARIANCE = 0.01, 0.05
+_MOST_WORK = 1e9  # for one data set in one round
 
-
-@dataclass(frozen=True)
-class Modes:
-    """Distinct local Gaussians, the heaviest first. Tensors end in (modes, sets); empty places have no mass."""
-
-    centre: Tensor
-    variances: Tensor
-    slopes: Tensor
-    log_prob: Tensor
-
-    def __getitem__(self, sets: Tensor) -> "Modes":
-        return Modes(*(x[..., sets] for x in vars(self).values()))
-
-    @property
-    def log_mass(self) -> Tensor:
-        """By Laplace's approximation."""
-        return (self.log_prob + 0.5 * (2 * math.pi * self.variances).log().sum(0)).nan_to_num(
-            -math.inf, neginf=-math.inf
-        )
-
-    def as_anchor(self, count: int | None = None) -> Anchor:
-        """The first few, with modes and sets flattened together."""
-        centre, variances, slopes, log_prob = (x[..., :count, :].flatten(-2) for x in vars(self).values())
-        return Anchor(centre, Factor(variances, slopes), log_prob)
+_MOST_SCANS, _SCAN_STARTS, _SCAN_CANDIDATES, _SCAN_ITERATIONS, _SCAN_CLIMBS = 4, 12_000, 8, 3, 192
+_NARROW = 0.01  # of the prior's spread: along such a coordinate random starts miss most modes
+_SETTLED_GAIN = 0.01
 
 
 @roughly()
-def find_modes(target: Target, best_draws: Tensor) -> Modes:
-    """``best_draws``, (nodes, 1, sets), are starts besides the search's own."""
-    instance, board = target.instance, target.context.board
-    spread, centre = target.context.spread, target.context.centre
+def find_modes(target: Target, best_draws: Tensor) -> tuple[Modes, Tensor]:
+    """The modes, and for which data sets the search was still finding new mass when it had to stop.
+
+    ``best_draws``, (nodes, 1, sets), are starts besides the search's own.
+    """
+    instance, board, spread = target.instance, target.context.board, target.context.spread
+    is_unfinished = torch.zeros(len(target), dtype=torch.bool, device=spread.device)
     if not Curvature.is_affordable(instance):
-        variances = spread.square()[:, None].expand_as(best_draws)
-        return Modes(
-            best_draws, variances, best_draws[:, None][:, :0], torch.full_like(best_draws[0], -math.inf)
+        variances, nothing = (
+            spread.square()[:, None].expand_as(best_draws),
+            torch.full_like(best_draws[0], -math.inf),
         )
+        return Modes(best_draws, variances, best_draws[:, None][:, :0], nothing), is_unfinished
 
     points = target.posterior.preparation.starting_points[board.families, :2, None].expand(
         -1, -1, len(target)
     )
     found: Modes | None = None
-    active = torch.arange(len(target), device=centre.device)
+    active = torch.arange(len(target), device=spread.device)
     for starts, candidates in _ROUNDS:
-        if (
-            found is not None
-            and starts * (_ITERATIONS * (4 + board.curvature.colours) + candidates) * instance.work
-            > _MOST_WORK
-        ):
+        if not len(active) or (found and starts * _work(target, _ITERATIONS, candidates) > _MOST_WORK):
             break
-        part, known = target[active], None if found is None else found[active]
-        is_cheap = board.curvature.elements < _FEW_ELEMENTS
-        starts = max(starts, _FREE_CLIMBS // len(part)) if is_cheap else starts
-        u = _starts(part, known, starts, candidates)
-        u = torch.cat([best_draws, points, u], 1) if found is None else u
-        merged, lonely = _distinct(board.curvature, _climb(part, u), known)
-        if found is None:
-            found = merged
-        else:
-            kept = max(len(found.log_prob), len(merged.log_prob))
-            found = _padded(found, kept)
-            for whole, new in zip(vars(found).values(), vars(_padded(merged, kept)).values(), strict=True):
-                whole[..., active] = new
-        has_several = (merged.log_prob.isfinite().sum(0) > 1) & (known is None)
-        if not len(active := active[(lonely > _LONELY_SHARE * starts) | has_several]):
-            break
+        part, known = target[active], found and found[active]
+        starts = max(starts, _FREE_CLIMBS // len(part)) if instance.work < _LITTLE_WORK else starts
+        u = (
+            _spread_out(part, starts, candidates)
+            if known is None
+            else _varied(part, known, starts, candidates)
+        )
+        u = u if found else torch.cat([best_draws, points, u], 1)
+        merged, lonely = distinct(board.curvature, _climb(part, u, _ITERATIONS), known)
+        has_several = (merged.log_prob.isfinite().sum(0) > 1) & (found is None)
+        found = found.replaced(active, merged) if found else merged
+        active = active[(lonely > _LONELY_SHARE * starts) | has_several]
     assert found is not None
-    return found
+
+    for row in active.split(1) if len(active) and instance.ode_states == 0 else ():
+        modes, is_unfinished[row] = _scan_until_settled(target[row], found[row])
+        found = found.replaced(row, modes)
+    return found, is_unfinished
 
 
-def loses_mass(proposal: Proposal, modes: Modes, sample: Sample) -> Tensor:
-    """Whether the modes that the proposal hardly visits would change the answer."""
-    weights = sample.weights
-    shares = (modes.log_mass - weights.log_evidence).exp()
-    if not (count := int((shares > 1e-9).sum(0).max())):
-        return torch.zeros_like(sample.passed)
-    centre, shares = modes.centre[:, :count], shares[:count]
-    excess = modes.log_prob[:count] - weights.log_evidence - proposal.log_density(centre)
-    lost = torch.where(excess.nan_to_num(math.inf) > math.log(_THIN_COVER), shares, 0.0)
-    u = sample.u.nan_to_num(0, 0, 0)
-    mean = (weights.shares * u).sum(1, keepdim=True)
-    variance = (weights.shares * (u - mean).square()).sum(1, keepdim=True)
-    added = (lost * (centre - mean).square() / variance).nan_to_num(0).sum(1).amax(0)
-    return (lost.sum(0) > _MOST_LOST_MASS) | (added > _MOST_LOST_VARIANCE)
+def _work(target: Target, iterations: int, candidates: int) -> int:
+    return (iterations * (4 + target.context.board.curvature.colours) + candidates) * target.instance.work
 
 
-def _starts(target: Target, known: Modes | None, starts: int, candidates: int) -> Tensor:
-    """At first, prior draws spread up to 2.5 times wider. Later, the best of known modes partly drawn anew."""
+def _spread_out(target: Target, starts: int, candidates: int) -> Tensor:
+    """Prior draws, up to 2.5 times wider. Picking by density would favour the largest basin, so any possible one will do."""
+    u = draw_prior(target.instance, target.data, starts * candidates).unflatten(1, (starts, candidates))
+    centre = target.context.centre[..., None, None]
+    u = centre + (u - centre) * (1 + 1.5 * torch.rand_like(u[:1]))
+    return _best(u, target.log_joint(u.flatten(1, 2)).isfinite().double())
+
+
+def _varied(target: Target, known: Modes, starts: int, candidates: int, always: int | None = None) -> Tensor:
+    """Each start is the best of a known mode with some coordinates, among them ``always``, drawn anew."""
     chosen = []
-    for count in torch.arange(starts).split(max(1, 2_000_000 // (candidates * len(target) * target.nodes))):
-        u = draw_prior(target.instance, target.data, len(count) * candidates).unflatten(
-            1, (len(count), candidates)
-        )
-        if known is None:
-            centre = target.context.centre[..., None, None]
-            u = centre + (u - centre) * (1 + 1.5 * torch.rand_like(u[:1]))
-        else:
-            parents = resample(known.log_mass.nan_to_num(neginf=-1e300).mul(0.3).softmax(0), len(count))
-            rate = torch.rand_like(u[:1, :, :1]).clamp(min=1.5 / target.nodes)
-            is_kept = torch.rand_like(u[:, :, :1]) > rate
-            u = torch.where(is_kept, known.centre.take_along_dim(parents[None], 1)[:, :, None], u)
-        merits = target.log_joint(u.flatten(1, 2)).nan_to_num(-math.inf, neginf=-math.inf)
-        # Picking by density would lead every first climb to the largest basin, so any possible draw will do.
-        best = (
-            (merits.isfinite().double() if known is None else merits).unflatten(0, (len(count), -1)).argmax(1)
-        )
-        chosen.append(u.take_along_dim(best[None, :, None], 2)[:, :, 0])
+    for count in map(
+        len, torch.arange(starts).split(max(1, 2_000_000 // (candidates * len(target) * target.nodes)))
+    ):
+        u = draw_prior(target.instance, target.data, count * candidates).unflatten(1, (count, candidates))
+        parents = resample(known.log_mass.nan_to_num(neginf=-1e300).mul(0.3).softmax(0), count)
+        is_kept = torch.rand_like(u[:, :, :1]) > torch.rand_like(u[:1, :, :1]).clamp(min=1.5 / target.nodes)
+        if always is not None:
+            is_kept[always] = False
+        u = torch.where(is_kept, known.centre.take_along_dim(parents[None], 1)[:, :, None], u)
+        chosen.append(_best(u, target.log_joint(u.flatten(1, 2)).nan_to_num(-math.inf)))
     return torch.cat(chosen, 1)
 
 
-def _climb(target: Target, u: Tensor) -> Modes:
+def _best(u: Tensor, merits: Tensor) -> Tensor:
+    return u.take_along_dim(merits.view(u.shape[1:]).argmax(1)[None, :, None], 2)[:, :, 0]
+
+
+def _scan_until_settled(target: Target, modes: Modes) -> tuple[Modes, bool]:
+    """For one data set with many narrow modes, such as the aliases of a period.
+
+    Thousands of short climbs sweep the coordinate in which the modes are narrowest, and the best distinct
+    ends are climbed in full. That repeats until a sweep adds no mass.
+    """
+    curvature, exists = target.context.board.curvature, modes.log_prob[:, 0].isfinite()
+    widths = modes.variances[:, exists, 0].sqrt()
+    separations = modes.centre[:, exists, 0].std(1, correction=0) / widths.median(1).values
+    node = int(separations.argmax())
+    if widths[node].median() > _NARROW * target.context.spread[node] or separations[node] < 10:
+        return modes, False
+    starts = min(_SCAN_STARTS, int(_MOST_WORK / _work(target, _SCAN_ITERATIONS, _SCAN_CANDIDATES)))
+    for scan in range(_MOST_SCANS if starts > _SCAN_CLIMBS else 0):
+        ends = _climb(target, _varied(target, modes, starts, _SCAN_CANDIDATES, node), _SCAN_ITERATIONS)
+        ends = ends.take(ends.centre[node].argsort(0))
+        width = ends.variances[node].sqrt()
+        gaps = ends.centre[node].diff(dim=0, prepend=ends.centre[node, :1]) > torch.minimum(
+            width, width.roll(1, 0)
+        )
+        cluster, heights = gaps.cumsum(0), ends.log_prob
+        tops = torch.full_like(heights, -math.inf).scatter_reduce(0, cluster, heights, "amax")
+        best = heights.masked_fill(heights < tops.gather(0, cluster), -math.inf).topk(_SCAN_CLIMBS, 0).indices
+        before = modes.log_mass.logsumexp(0)
+        modes, _ = distinct(curvature, _climb(target, ends.take(best).centre, _ITERATIONS), modes)
+        if scan and modes.log_mass.logsumexp(0) - before < _SETTLED_GAIN:
+            return modes, False
+    return modes, starts > _SCAN_CLIMBS
+
+
+def _climb(target: Target, u: Tensor, iterations: int) -> Modes:
     curvature, flat = target.context.board.curvature, u.flatten(1)
     anchors = [
         find_anchor(
-            curvature, target.data[:, part % len(target)], flat[:, part], target.context.spread, _ITERATIONS
+            curvature, target.data[:, part % len(target)], flat[:, part], target.context.spread, iterations
         )
         for part in torch.arange(flat.shape[1], device=u.device).split(sets_at_once(curvature))
     ]
     parts = zip(*((x.centre, x.factor.variances, x.factor.slopes, x.log_prob) for x in anchors), strict=True)
     return Modes(*(torch.cat(tensors, -1).unflatten(-1, u.shape[1:]) for tensors in parts))
-
-
-def _distinct(curvature: Curvature, new: Modes, known: Modes | None) -> tuple[Modes, Tensor]:
-    """Merge climbs that ended together. Also counts the new ones that ended alone."""
-    fresh = len(new.log_prob)
-    if known is not None:
-        new = Modes(
-            *(torch.cat(pair, -2) for pair in zip(vars(new).values(), vars(known).values(), strict=True))
-        )
-    count, sets = new.log_prob.shape
-    exists, start = new.log_prob.isfinite(), new.as_anchor().start(curvature.pattern)
-    near = []
-    for centres in new.centre.split(max(1, 2_000_000 // (new.slopes.numel() + new.centre.numel())), 1):
-        distances = start.whiten(centres.repeat(1, 1, count), curvature.pattern.parents).square().sum(0)
-        near.append(distances.view(-1, count, sets) < 1 + 0.1 * len(centres))
-    is_near = torch.cat(near) & exists
-    lonely = (exists & (is_near.sum(1) <= 1))[:fresh].sum(0)
-    rank = new.log_prob.argsort(dim=0, stable=True).argsort(0)
-    repeated = (is_near & (rank > rank[:, None])).any(1)
-    new = Modes(new.centre, new.variances, new.slopes, new.log_prob.masked_fill(repeated, -math.inf))
-    kept = min(_KEPT_MODES, max(1, int(new.log_mass.isfinite().sum(0).max())))
-    order = new.log_mass.argsort(dim=0, descending=True, stable=True)[:kept]
-    return Modes(*(x.gather(-2, order.expand(*x.shape[:-2], -1, -1)) for x in vars(new).values())), lonely
-
-
-def _padded(modes: Modes, count: int) -> Modes:
-    places = torch.arange(count, device=modes.centre.device)
-    longer = Modes(*(x[..., places.clamp(max=len(modes.log_prob) - 1), :] for x in vars(modes).values()))
-    longer.log_prob[len(modes.log_prob) :] = -math.inf
-    return longer

@@ -1,0 +1,97 @@
+"""The modes that a search has found, and whether a proposal covers them."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sccnf.guide.anchor import Anchor
+from sccnf.inference.importance import Proposal, Sample
+from sccnf.runtime.curvature import Curvature
+from sccnf.runtime.precision import Factor
+
+_KEPT_MODES = 256
+_THIN_COVER = 8.0  # how far the posterior's density may exceed the proposal's at a mode
+_MOST_LOST_MASS, _MOST_LOST_VARIANCE = 0.01, 0.05
+
+
+@dataclass(frozen=True)
+class Modes:
+    """Distinct local Gaussians, the heaviest first. Tensors end in (modes, sets); empty places have no mass."""
+
+    centre: Tensor
+    variances: Tensor
+    slopes: Tensor
+    log_prob: Tensor
+
+    def __getitem__(self, sets: Tensor) -> "Modes":
+        return Modes(*(x[..., sets] for x in vars(self).values()))
+
+    @property
+    def log_mass(self) -> Tensor:
+        """By Laplace's approximation."""
+        return (self.log_prob + 0.5 * (2 * math.pi * self.variances).log().sum(0)).nan_to_num(
+            -math.inf, neginf=-math.inf
+        )
+
+    def as_anchor(self, count: int | None = None) -> Anchor:
+        """The first few, with modes and sets flattened together."""
+        centre, variances, slopes, log_prob = (x[..., :count, :].flatten(-2) for x in vars(self).values())
+        return Anchor(centre, Factor(variances, slopes), log_prob)
+
+    def take(self, chosen: Tensor) -> "Modes":
+        """``chosen`` is (modes, sets)."""
+        return Modes(*(x.gather(-2, chosen.expand(*x.shape[:-2], -1, -1)) for x in vars(self).values()))
+
+    def replaced(self, sets: Tensor, others: "Modes") -> "Modes":
+        count = max(len(self.log_prob), len(others.log_prob))
+        whole = self._padded(count)
+        for own, new in zip(vars(whole).values(), vars(others._padded(count)).values(), strict=True):
+            own[..., sets] = new
+        return whole
+
+    def _padded(self, count: int) -> "Modes":
+        places = torch.arange(count, device=self.centre.device).clamp(max=len(self.log_prob) - 1)
+        longer = Modes(*(x[..., places, :] for x in vars(self).values()))
+        longer.log_prob[len(self.log_prob) :] = -math.inf
+        return longer
+
+
+def loses_mass(proposal: Proposal, modes: Modes, sample: Sample) -> Tensor:
+    """Whether the modes that the proposal hardly visits would change the answer."""
+    weights = sample.weights
+    shares = (modes.log_mass - weights.log_evidence).exp()
+    if not (count := int((shares > 1e-9).sum(0).max())):
+        return torch.zeros_like(sample.passed)
+    centre, shares = modes.centre[:, :count], shares[:count]
+    excess = modes.log_prob[:count] - weights.log_evidence - proposal.log_density(centre)
+    lost = torch.where(excess.nan_to_num(math.inf) > math.log(_THIN_COVER), shares, 0.0)
+    u = sample.u.nan_to_num(0, 0, 0)
+    mean = (weights.shares * u).sum(1, keepdim=True)
+    variance = (weights.shares * (u - mean).square()).sum(1, keepdim=True)
+    added = (lost * (centre - mean).square() / variance).nan_to_num(0).sum(1).amax(0)
+    return (lost.sum(0) > _MOST_LOST_MASS) | (added > _MOST_LOST_VARIANCE)
+
+
+def distinct(curvature: Curvature, new: Modes, known: Modes | None) -> tuple[Modes, Tensor]:
+    """Merge climbs that ended together. Also counts the new ones that ended alone."""
+    fresh = len(new.log_prob)
+    if known is not None:
+        new = Modes(
+            *(torch.cat(pair, -2) for pair in zip(vars(new).values(), vars(known).values(), strict=True))
+        )
+    count, sets = new.log_prob.shape
+    exists, start = new.log_prob.isfinite(), new.as_anchor().start(curvature.pattern)
+    near = []
+    for centres in new.centre.split(max(1, 2_000_000 // (new.slopes.numel() + new.centre.numel())), 1):
+        distances = start.whiten(centres.repeat(1, 1, count), curvature.pattern.parents).square().sum(0)
+        near.append(distances.view(-1, count, sets) < 1 + 0.1 * len(centres))
+    is_near = torch.cat(near) & exists
+    lonely = (exists & (is_near.sum(1) <= 1))[:fresh].sum(0)
+    rank = new.log_prob.argsort(dim=0, stable=True).argsort(0)
+    repeated = (is_near & (rank > rank[:, None])).any(1)
+    new = Modes(new.centre, new.variances, new.slopes, new.log_prob.masked_fill(repeated, -math.inf))
+    kept = min(_KEPT_MODES, max(1, int(new.log_mass.isfinite().sum(0).max())))
+    order = new.log_mass.argsort(dim=0, descending=True, stable=True)[:kept]
+    return new.take(order), lonely
