@@ -16,10 +16,11 @@ def main() -> None:
         if name == "eight_schools":  # its data are real
             continue
         model = common.example(name)
-        values = common.simulated(model, name, 4 if name == "radial_velocity" else 10, seed=0)
-        arrays = {
-            key: np.vectorize(lambda x: float(f"{x:.6g}"))(values[key].numpy()) for key in model.data_names
-        }
+        values = common.simulated(model, name, 40 if name == "radial_velocity" else 10, seed=0)
+        if name == "radial_velocity":  # three well observed stars with clear signals
+            clear = ((values["K"] > 30) & (values["N"] > 20)).nonzero()[:3, 0]
+            values = {key: x[clear] for key, x in values.items()}
+        arrays = {key: np.vectorize(lambda x: float(f"{x:.6g}"))(values[key].numpy()) for key in model.data_names}
         if "N" not in values:
             write_arrays(target, arrays)
             continue

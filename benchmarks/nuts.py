@@ -28,9 +28,7 @@ def diffusion_mri(present: Any, y: Any) -> None:
     )
     sigma = numpyro.sample("sigma", dist.LogNormal(np.log(0.03), 0.5))
     _observe(
-        dist.Normal(
-            signal * (f * jnp.exp(-B * (slow + delta)) + (1 - f) * jnp.exp(-B * slow)), sigma
-        ).log_prob(y),
+        dist.Normal(signal * (f * jnp.exp(-B * (slow + delta)) + (1 - f) * jnp.exp(-B * slow)), sigma).log_prob(y),
         present,
     )
 
@@ -40,9 +38,7 @@ def dose_response(present: Any, x: Any, y: Any) -> None:
     m, h = numpyro.sample("m", dist.Normal(-6, 1.5)), numpyro.sample("h", dist.LogNormal(0, 0.4))
     sigma = numpyro.sample("sigma", dist.LogNormal(np.log(6), 0.5))
     _observe(
-        dist.StudentT(4, bottom + (top - bottom) * jax.nn.sigmoid(np.log(10) * h * (m - x)), sigma).log_prob(
-            y
-        ),
+        dist.StudentT(4, bottom + (top - bottom) * jax.nn.sigmoid(np.log(10) * h * (m - x)), sigma).log_prob(y),
         present,
     )
 
@@ -77,18 +73,18 @@ def moments(name: str, data: Mapping[str, Any], chains: int = 4, draws: int = 50
     """For each latent, an array (data sets, 5): mean, sd, kurtosis, ESS and R-hat. The last array is observed."""
     kernel = NUTS(MODELS[name], target_accept_prob=0.95, dense_mass=True, init_strategy=init_to_sample)
 
-    @jax.jit
     def run(key: Any, arrays: Any) -> Any:
         sampler = MCMC(kernel, num_warmup=1000, num_samples=draws, progress_bar=False)
         sampler.run(key, **arrays)
         return sampler.get_samples()
 
+    compiled = jax.jit(run)
     found: dict[str, list[list[float]]] = {}
     for row, values in enumerate(zip(*data.values(), strict=True)):
         arrays = {key: np.nan_to_num(x, nan=1.0) for key, x in zip(data, values, strict=True)} | {
             "present": ~np.isnan(values[-1])
         }
-        runs = [run(jax.random.PRNGKey(row * chains + chain), arrays) for chain in range(chains)]
+        runs = [compiled(jax.random.PRNGKey(row * chains + chain), arrays) for chain in range(chains)]
         for latent in runs[0]:
             x = np.stack([samples[latent] for samples in runs])
             kurtosis = ((x - x.mean()) ** 4).mean() / x.var() ** 2

@@ -91,9 +91,7 @@ class BlockChecker(ExpressionChecker):
         coordinates = (np.broadcast_to(axis, (len(scope.passes), *full)) for axis in (copies, *placed))
         return Elements(variable, tuple(coordinates), node.span)
 
-    def _target_axes(
-        self, node: syntax.Target, variable: Variable, shape: Shape, scope: Scope
-    ) -> list[indexing.Axis]:
+    def _target_axes(self, node: syntax.Target, variable: Variable, shape: Shape, scope: Scope) -> list[indexing.Axis]:
         lengths, slices = [], 0
         for k, axis in enumerate(node.axes):
             # An open slice of a new array is as long as the value.
@@ -198,12 +196,17 @@ class BlockChecker(ExpressionChecker):
             raise CompileError(f"this call gives its function {2 + len(extras)} arguments", call.span, usage)
         if len(times.shape) > 1 or 0 in start.shape:
             raise CompileError("`ode` needs a state, and one time or a vector of them", call.span, usage)
-        if isinstance(times, Constant) and not (np.diff(times.value.reshape(len(times.value), -1), prepend=0) >= 0).all():
+        if (
+            isinstance(times, Constant)
+            and not (np.diff(times.value.reshape(len(times.value), -1), prepend=0) >= 0).all()
+        ):
             raise CompileError("the times of `ode` must not fall", call.arguments[2].span, "it starts at t = 0")
 
         # The right-hand side is a program of its own, which the solver runs at every step.
         inner, parameters = Scope.outermost(), []
-        for name, shape in zip(closure.definition.parameters, [(), start.shape, *(x.shape for x in extras)], strict=True):
+        for name, shape in zip(
+            closure.definition.parameters, [(), start.shape, *(x.shape for x in extras)], strict=True
+        ):
             parameters.append(whole(Variable(name.text, name.span, shape)))
             inner.emit(Site("input", parameters[-1], None, name.span))
         slope = self._inline(closure, parameters, inner, call.span)

@@ -52,9 +52,7 @@ def check(module: syntax.Module, given: Mapping[str, Floats], extent: Extent) ->
 
 
 class _ModelChecker(BlockChecker):
-    def __init__(
-        self, given: Mapping[str, Floats], extent: Extent, example_size: int, unrolled: set[int]
-    ) -> None:
+    def __init__(self, given: Mapping[str, Floats], extent: Extent, example_size: int, unrolled: set[int]) -> None:
         super().__init__(unrolled)
         self.given, self.extent, self.example_size = given, extent, example_size
         self.used_example = False
@@ -81,9 +79,7 @@ class _ModelChecker(BlockChecker):
             hint = "a model needs something to infer, such as `mu ~ Normal(0, 1)`"
             raise CompileError("the model has no latent variable", replace(module.span, end=1), hint)
         self._check_given(variables)
-        return Program(
-            body, module.span, variables, roles, self.constants, self.sizes, self.ranges, self.groupings
-        )
+        return Program(body, module.span, variables, roles, self.constants, self.sizes, self.ranges, self.groupings)
 
     def _note_roles(self, body: tuple[syntax.Statement, ...]) -> None:
         """From the text, so that an array has its role even where its loop is empty."""
@@ -129,9 +125,7 @@ class _ModelChecker(BlockChecker):
             case syntax.Assign(keyword="observe"):
                 value = self.expression(node.value, scope)
                 target = self.target(node.target, value.shape, scope)
-                scope.emit(
-                    Site("observed", target, None, node.span, arrays.broadcast_to(value, target.shape))
-                )
+                scope.emit(Site("observed", target, None, node.span, arrays.broadcast_to(value, target.shape)))
             case _:
                 super().statement(node, scope)
         return None
@@ -145,9 +139,7 @@ class _ModelChecker(BlockChecker):
             value = self.given[name]
             limits.check_size(value.shape, node.span)
         elif node.value is None:
-            raise CompileError(
-                f"`{name}` has no value", node.span, f"supply it with --set {name}=... or --const FILE"
-            )
+            raise CompileError(f"`{name}` has no value", node.span, f"supply it with --set {name}=... or --const FILE")
         elif isinstance(expr := self.expression(node.value, self.top), Constant):
             value = expr.value[0]
         else:
@@ -168,9 +160,7 @@ class _ModelChecker(BlockChecker):
                 for end in (node.low, node.high)
             )
             if not 0 <= low <= high:
-                raise CompileError(
-                    "this range holds no size", node.span, "write `size N in [smallest, largest]`"
-                )
+                raise CompileError("this range holds no size", node.span, "write `size N in [smallest, largest]`")
             covered = (low, high)
         self._declare_size(node.name, covered)
 
@@ -179,9 +169,7 @@ class _ModelChecker(BlockChecker):
         if name.text in self.given:
             fixed = arrays.constant(self.given[name.text])
             if (size := int(arrays.whole_number(fixed, name.span, f"the size `{name.text}`")[0])) < 0:
-                raise CompileError(
-                    f"the size `{name.text}` is set to {size}", name.span, "it cannot be negative"
-                )
+                raise CompileError(f"the size `{name.text}` is set to {size}", name.span, "it cannot be negative")
             covered = (size, size)
         elif size is None and covered is not None:
             size = covered[1]
@@ -193,9 +181,7 @@ class _ModelChecker(BlockChecker):
 
     def _function(self, node: syntax.Function) -> None:
         if not node.body or not isinstance(node.body[-1], syntax.Return):
-            raise CompileError(
-                f"`{node.name.text}` returns nothing", node.name.span, "end it with `return ...`"
-            )
+            raise CompileError(f"`{node.name.text}` returns nothing", node.name.span, "end it with `return ...`")
         self.top.bind(node.name, Closure(node, self.top))
 
     def _law_for(self, node: syntax.Target, law: Law, scope: Scope) -> tuple[Elements, Law]:
@@ -206,15 +192,13 @@ class _ModelChecker(BlockChecker):
         law = check_law(node.law, lambda argument: self.expression(argument, scope))
         role = _ROLES[node.keyword]
         if role == "latent" and law.name == "Censored":
-            raise CompileError(
-                "only observations can be censored", node.law.span, "`Truncated` bounds a latent"
-            )
+            raise CompileError("only observations can be censored", node.law.span, "`Truncated` bounds a latent")
         target, law = self._law_for(node.target, law, scope)
         scope.emit(Site(role, target, law, node.span))
 
     def _input(self, node: syntax.Input, scope: Scope) -> None:
         written = node.target
-        law = node.law and check_law(node.law, lambda argument: self.expression(argument, scope))
+        law = check_law(node.law, lambda argument: self.expression(argument, scope)) if node.law else None
         shape = law.batch + law.event if law else ()
         if scope is self.top and written.axes and not any(isinstance(x, syntax.Slice) for x in written.axes):
             shape = tuple(self._length(axis) for axis in written.axes if not isinstance(axis, syntax.Slice))
@@ -228,7 +212,7 @@ class _ModelChecker(BlockChecker):
         if name in self.given and name not in self.roles:
             self._fix_elements(target, scope)
         else:
-            scope.emit(Site("input", target, law and _fit_law(law, target), node.span))
+            scope.emit(Site("input", target, _fit_law(law, target) if law else None, node.span))
 
     def _length(self, node: syntax.Expression) -> int:
         length = int(arrays.whole_number(self.expression(node, self.top), node.span, "a length")[0])

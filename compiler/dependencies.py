@@ -37,7 +37,7 @@ def union(a: Sets, b: Sets) -> Sets:
     for lone, other in ((a, b), (b, a)):
         if lone.size == 1 and not lone.item():
             return other
-    return _joined(a, b)
+    return np.asarray(_joined(a, b))
 
 
 def union_after(sets: Sets, kept: int) -> Sets:
@@ -72,7 +72,7 @@ class SetMachine:
             case "elementwise":
                 sets = self._union(*inputs)
                 for factor in _constants(step) if step.expr.function == "multiply" else ():
-                    sets = sets if factor is None or factor.all() else np.where(factor == 0, EMPTY, sets)
+                    sets = sets if factor is None or factor.all() else np.where(factor == 0, nothing(0), sets)
                 return sets
             case "reduce" | "determinant":
                 return union_after(first, axes)
@@ -86,10 +86,8 @@ class SetMachine:
                 return self._union(union_after(first, axes), inputs[1])
             case "cholesky":
                 lower = np.tri(step.shape[-1], dtype=bool)
-                rows = self._running_union(np.where(lower, first, EMPTY))
-                return np.where(
-                    lower, self._union(rows, self._running_union(rows[..., -1])[..., None, :]), EMPTY
-                )
+                rows = self._running_union(np.where(lower, first, nothing(0)))
+                return np.where(lower, self._union(rows, self._running_union(rows[..., -1])[..., None, :]), nothing(0))
             case "matmul":
                 left, right = _constants(step)
                 if left is not None:
@@ -130,8 +128,7 @@ class SetMachine:
         for where in np.ndindex(batch):
             patterns, which = np.unique(used[where], axis=0, return_inverse=True)
             rows = [
-                _by_column(columns[where][pattern])[0] if pattern.any() else result[where][0]
-                for pattern in patterns
+                _by_column(columns[where][pattern])[0] if pattern.any() else result[where][0] for pattern in patterns
             ]
             self._spend(sum(len(sets) for row in rows for sets in row))
             result[where] = np.stack(rows)[which.ravel()]
@@ -141,8 +138,7 @@ class SetMachine:
 def _constants(step: Call) -> list[NDArray[np.float64] | None]:
     """The operands' values where they are constant, and known for the passes that this step runs."""
     return [
-        x.value if isinstance(x, Constant) and len(x.value) in (1, step.shape[0]) else None
-        for x in step.expr.operands
+        x.value if isinstance(x, Constant) and len(x.value) in (1, step.shape[0]) else None for x in step.expr.operands
     ]
 
 

@@ -24,7 +24,7 @@ def as_json(inverse: Inverse) -> dict[str, Any]:
     _check_printable(inverse)
     latents = [graph.latents.name(k) for k in range(len(graph.latents))]
     data = [graph.data.name(k) for k in range(len(graph.data))]
-    parents = {}
+    parents: dict[str, list[str]] = {}
     for site in graph.program.body.sites:
         names = data if site.is_data else latents
         for own, latent_parents, data_parents in graph.factors(site):
@@ -36,7 +36,9 @@ def as_json(inverse: Inverse) -> dict[str, Any]:
         "observed": [name for k, name in enumerate(data) if graph.data.site(k).role == "observed"],
         "inputs": [name for k, name in enumerate(data) if graph.data.site(k).role == "input"],
         "parents": parents,
-        "inverse": {latents[k]: [*(latents[j] for j in inverse.parents[k]), *(data[j] for j in seen[k])] for k in inferred},
+        "inverse": {
+            latents[k]: [*(latents[j] for j in inverse.parents[k]), *(data[j] for j in seen[k])] for k in inferred
+        },
     }
 
 
@@ -57,7 +59,9 @@ def as_text(inverse: Inverse) -> str:
     ):
         factors = []
         for latent in (k for k in latents if k in inferred):
-            given = _terms(graph.latents, np.array(inverse.parents[latent], np.int64)) + _terms(graph.data, seen[latent])
+            given = _terms(graph.latents, np.array(inverse.parents[latent], np.int64)) + _terms(
+                graph.data, seen[latent]
+            )
             shown = ", ".join(given if len(given) <= _MOST_TERMS else [*given[:_MOST_TERMS], "..."])
             factors.append(f"{letter}({graph.latents.name(latent)}{' | ' * bool(given)}{shown})")
         lines += _shortened([f"  {line}{note * line.endswith(')')}" for line in _folded(factors)])
@@ -115,7 +119,7 @@ def _slices(variable: Variable, positions: Ints) -> list[str]:
     if not variable.shape:
         return [variable.name]
     runs = np.split(positions, np.flatnonzero(np.diff(positions) > 1)[: _MOST_TERMS + 1] + 1)
-    terms = []
+    terms: list[str] = []
     for run in runs:
         start, stop = int(run[0]), int(run[0]) + len(run)
         while start < stop and len(terms) <= _MOST_TERMS:

@@ -98,7 +98,9 @@ SIGNATURES: dict[str, Signature] = {
     "Multinomial": Signature(
         {"total_count": COUNT, **_CHANCES}, 0, "total_count", "integer", _EITHER, event_axes=1, has_tails=False
     ),
-    "Dirichlet": Signature({"concentration": POSITIVE_VECTOR}, 0, 1, "simplex", event_axes=1, has_tails=False, is_open=True),
+    "Dirichlet": Signature(
+        {"concentration": POSITIVE_VECTOR}, 0, 1, "simplex", event_axes=1, has_tails=False, is_open=True
+    ),
     "MultivariateNormal": Signature(
         {"loc": VECTOR, **dict.fromkeys(_MATRICES, MATRIX)}, one_of=_MATRICES, event_axes=1, has_tails=False
     ),

@@ -1,7 +1,8 @@
 """The compiler's passes, in order."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+import gc
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -39,7 +40,8 @@ class Compilation:
 
     def at(self, extent: Extent) -> Inverse:
         """The inverse, which holds the graph, which holds the program."""
-        return invert(build_graph(self.check(extent)), self._mode_for_all_sizes)
+        with _without_collecting():
+            return invert(build_graph(self.check(extent)), self._mode_for_all_sizes)
 
     @cached_property
     def _mode_for_all_sizes(self) -> str:
@@ -51,6 +53,18 @@ class Compilation:
             with suppress(CompileError):
                 return invert(build_graph(self.check(Extent(sizes)))).mode
         return self.mode
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """The passes make many small objects and no garbage cycles. Looking for some would triple their time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def read_source(path: str | Path) -> Source:

@@ -28,9 +28,7 @@ class Exchangeability:
         for statement in body.statements:  # in order, so that each finds what it reads already judged
             self._writers[statement.target.variable].append(statement)
         for statement in body.statements:
-            axes = (
-                len(statement.target.shape) + 1 - (len(statement.event) if isinstance(statement, Site) else 0)
-            )
+            axes = len(statement.target.shape) + 1 - (len(statement.event) if isinstance(statement, Site) else 0)
             rows = [axis for axis in range(axes) if statement.target.coordinates[0].shape[axis] > 1]
             if (
                 isinstance(statement, Assign)

@@ -106,9 +106,7 @@ class ExpressionChecker(ABC):
         if found is None:
             visible = [known for outer in scope.chain() for known in outer.names]
             advice = "define it above this line; data needs `input` or `const`, and a loop's bare names end with it"
-            raise CompileError(
-                f"`{name.text}` is not defined", name.span, did_you_mean(name.text, visible, advice)
-            )
+            raise CompileError(f"`{name.text}` is not defined", name.span, did_you_mean(name.text, visible, advice))
         return found
 
     def _name(self, name: syntax.Name, scope: Scope) -> Expr:
@@ -200,9 +198,7 @@ class ExpressionChecker(ABC):
         if name == "ode":
             return self.ode(call, scope)
         if name in SIGNATURES or name in WRAPPERS:
-            raise CompileError(
-                f"`{name}` is a distribution, not a value", call.span, f"write `x ~ {name}(...)`"
-            )
+            raise CompileError(f"`{name}` is a distribution, not a value", call.span, f"write `x ~ {name}(...)`")
         if name not in library.FUNCTIONS:
             known = [*library.FUNCTIONS, *(known for outer in scope.chain() for known in outer.names)]
             hint = FOREIGN_NAMES.get(name) or did_you_mean(name, known, "define it above with `def`")
@@ -251,9 +247,7 @@ def match_arguments(
     name = call.function.text
     usage = f"the call is `{name}({', '.join(parameters)})`"
     if len(call.arguments) > len(parameters):
-        raise CompileError(
-            f"`{name}` is given too many arguments", call.arguments[len(parameters)].span, usage
-        )
+        raise CompileError(f"`{name}` is given too many arguments", call.arguments[len(parameters)].span, usage)
     matched = dict(zip(parameters, call.arguments, strict=False))
     for keyword, value in call.keywords:
         if keyword.text not in parameters:
@@ -276,9 +270,7 @@ def _position(index: Expr, node: syntax.Expression, length: int) -> Ints:
     values = arrays.whole_numbers(index, node.span, "an index")
     if isinstance(node, syntax.Unary) and isinstance(node.operand, syntax.Number) and values[0] < 0:
         if values[0] < -length:
-            raise CompileError(
-                f"index {values[0]} is out of range", node.span, f"the axis has length {length}"
-            )
+            raise CompileError(f"index {values[0]} is out of range", node.span, f"the axis has length {length}")
         return values + length
     if values.min(initial=0) < 0:
         raise CompileError(

@@ -58,7 +58,7 @@ def _arange(span: Span, start: Expr, stop: Expr | None = None, step: Expr | None
 
 
 def _linspace(span: Span, start: Expr, stop: Expr, num: int = 50) -> Expr:
-    shares = arrays.constant(np.linspace(0, 1, *_shape(num, span)))
+    shares = arrays.constant(np.linspace(0, 1, _shape(num, span)[0]))
     width = arrays.elementwise("subtract", [stop, start], span)
     steps = arrays.elementwise("multiply", [arrays.reshape(shares, (num, *[1] * len(width.shape))), width], span)
     return arrays.elementwise("add", [start, steps], span)
@@ -153,7 +153,7 @@ FUNCTIONS: dict[str, Builder] = {
     "full": lambda span, shape, fill_value: arrays.broadcast_to(fill_value, _shape(shape, span)),
     "zeros_like": lambda span, x: arrays.constant(np.zeros(x.shape)),
     "ones_like": lambda span, x: arrays.constant(np.ones(x.shape)),
-    "eye": lambda span, n: arrays.constant(np.eye(*_shape((n, n), span))),
+    "eye": lambda span, n: arrays.constant(np.eye(_shape((n, n), span)[0])),
     "arange": _arange,
     "linspace": _linspace,
     # Rearrangements
@@ -163,9 +163,7 @@ FUNCTIONS: dict[str, Builder] = {
     "flip": lambda span, x, axis=None: _one(np.flip, x, axis),
     "roll": lambda span, x, shift, axis=None: _one(np.roll, x, shift, axis),
     "tile": lambda span, x, reps: _one(np.tile, _grown(span, x, reps), reps),
-    "repeat": lambda span, x, repeats, axis=None: _one(
-        np.repeat, _grown(span, x, int(np.max(repeats))), repeats, axis
-    ),
+    "repeat": lambda span, x, repeats, axis=None: _one(np.repeat, _grown(span, x, int(np.max(repeats))), repeats, axis),
     "broadcast_to": lambda span, x, shape: arrays.broadcast_to(x, _shape(shape, span)),
     "tril": lambda span, x, k=0: _one(np.tril, _grown(span, x, x.shape if len(x.shape) == 1 else 1), k),
     "triu": lambda span, x, k=0: _one(np.triu, _grown(span, x, x.shape if len(x.shape) == 1 else 1), k),

@@ -89,11 +89,7 @@ def eliminate(
             removed.append(Eliminated(latent, parents, data[latent].bit_count()))
             neighbours[latent] = data[latent] = 0
 
-            stale = (
-                [other for other in members(changed) if other in costs]
-                if len(parents) <= _WIDEST_REFRESH
-                else []
-            )
+            stale = [other for other in members(changed) if other in costs] if len(parents) <= _WIDEST_REFRESH else []
             for other in downstream[latent]:
                 waiting[other] -= 1
                 stale += [other] * (not waiting[other])

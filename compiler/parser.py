@@ -72,9 +72,7 @@ def _children(tree: Tree[Token], source: Source, depth: int) -> list[Any]:
 def _build(tree: Tree[Token], source: Source, depth: int) -> Any:
     span = Span(source, 0, 0) if tree.meta.empty else Span(source, tree.meta.start_pos, tree.meta.end_pos)
     if depth > limits.NESTING and not tree.meta.empty:
-        raise CompileError(
-            f"this is nested more than {limits.NESTING} deep", span, "give its parts names of their own"
-        )
+        raise CompileError(f"this is nested more than {limits.NESTING} deep", span, "give its parts names of their own")
     parts = _children(tree, source, depth)
     match tree.data:
         case "name":

@@ -101,9 +101,7 @@ class Layout:
         own = [family for (origin, _), family in self.families.items() if origin not in self.columns]
         if len(own) <= _MOST_GLOBAL:
             node_of = dict(zip(families.tolist(), range(len(mask)), strict=True))
-            everyone = np.tile(
-                np.array([node_of.get(family, len(mask)) for family in own], np.int64), (len(mask), 1)
-            )
+            everyone = np.tile(np.array([node_of.get(family, len(mask)) for family in own], np.int64), (len(mask), 1))
             neighbours = np.column_stack([neighbours, everyone]) if self.columns else everyone
 
         number_of = {key: number for number, key in enumerate(_keys(graph.data))} if self.direct else {}
@@ -121,16 +119,8 @@ def plan_layout(mask: Mask, resized: Program | None) -> Layout:
 
     columns = {}
     for origin, sites in by_origin.items():
-        nodes = [
-            k
-            for s in sites
-            if not s.is_data
-            for k in mask.node_of[graph.latents.slices[s]].tolist()
-            if k >= 0
-        ]
-        is_long = (
-            len(nodes) > _FEW_NODES and median(len(mask.parents[node]) for node in nodes) <= _FEW_PARENTS
-        )
+        nodes = [k for s in sites if not s.is_data for k in mask.node_of[graph.latents.slices[s]].tolist() if k >= 0]
+        is_long = len(nodes) > _FEW_NODES and median(len(mask.parents[node]) for node in nodes) <= _FEW_PARENTS
         if nodes and is_faithful and (origin in varying or is_long):
             width, other = (_row_width(group[0]) for group in (sites, others[origin] or sites))
             columns[origin] = width if width == other <= _MOST_COLUMNS else 1
@@ -154,9 +144,7 @@ def plan_layout(mask: Mask, resized: Program | None) -> Layout:
         for family, numbers in zip(node_families.tolist(), read, strict=True)
     }
     direct_slots = padded([by_family[family] for family in range(len(families))], len(direct))
-    return Layout(
-        columns, families, slots, pools, tuple(data_keys[number] for number in direct), direct_slots
-    )
+    return Layout(columns, families, slots, pools, tuple(data_keys[number] for number in direct), direct_slots)
 
 
 def _by_origin(program: Program) -> dict[int, list[Site]]:
@@ -210,9 +198,7 @@ def _find_pools(mask: Mask, varying: set[int], is_shared: np.ndarray) -> Iterato
             continue
         buckets = len(np.unique(nodes))
         is_exchangeable = (
-            len(sites) == 1
-            and exchangeability.holds(sites[0])
-            and len(set(graph.scopes(sites[0]))) <= buckets
+            len(sites) == 1 and exchangeability.holds(sites[0]) and len(set(graph.scopes(sites[0]))) <= buckets
         )
         is_many = len(nodes) > _MOST_DIRECT or (is_exchangeable and len(nodes) > buckets)
         if origin in varying or is_shared[nodes].any() or is_many:
@@ -232,9 +218,7 @@ def _rows(mask: Mask, sites: Sequence[Site], pool: Pool) -> Rows:
             own = graph.data.of(site)[:, : pool.values]
             table[:, : own.shape[1]] = own
         # The latest first, so that a lag keeps its column in the first rows of a recursion.
-        read = padded(
-            [sorted(found, reverse=True)[: pool.parents] for found in graph.data_parents[site]], spare
-        )
+        read = padded([sorted(found, reverse=True)[: pool.parents] for found in graph.data_parents[site]], spare)
         table[:, pool.values : pool.values + read.shape[1]] = read
         used = mask.buckets[site] >= 0
         rows = replace(

@@ -53,9 +53,7 @@ _NUMPY_BINARY = (
     "add arctan2 divide equal floor_divide greater greater_equal hypot less less_equal logaddexp logical_and "
     "logical_or maximum minimum mod multiply not_equal power subtract"
 )
-_SCIPY_UNARY = (
-    "digamma erf erfc erfcx erfinv expit exprel gammaln i0 i0e i1 i1e log_expit log_ndtr logit ndtr ndtri"
-)
+_SCIPY_UNARY = "digamma erf erfc erfcx erfinv expit exprel gammaln i0 i0e i1 i1e log_expit log_ndtr logit ndtr ndtri"
 
 PRIMITIVES: dict[str, Primitive] = {
     **{name: Primitive("elementwise", getattr(np, name)) for name in _NUMPY_UNARY.split()},

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from sccnf.compiler import limits, syntax
+from sccnf.compiler.arrays import pass_count
 from sccnf.compiler.errors import CompileError, Span
 from sccnf.compiler.program import Assign, Constant, Elements, Expr, Ints, Statement, Variable, whole
 
@@ -50,9 +51,8 @@ class Binding:
     def rows(self, passes: Passes) -> Ints:
         """Which entry of the value's pass axis each of ``passes`` sees."""
         value = self.value
-        array = value.value if isinstance(value, Constant) else None
-        array = value.coordinates[0] if isinstance(value, Elements) else array
-        return EVERY_PASS if array is not None and len(array) == 1 else passes.within(self.passes)
+        is_shared = not isinstance(value, Variable) and pass_count(value) == 1
+        return EVERY_PASS if is_shared else passes.within(self.passes)
 
 
 @dataclass(frozen=True, slots=True)

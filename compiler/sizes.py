@@ -31,9 +31,7 @@ def free_sizes(compilation: Compilation, program: Program) -> list[str]:
 def resize(compilation: Compilation, program: Program, changes: Mapping[str, int]) -> Program | None:
     """The program with some sizes changed, upwards if that compiles and otherwise downwards."""
     for sign in (1, -1) if changes else ():
-        sizes = tuple(
-            (size, max(0, value + sign * changes.get(size, 0))) for size, value in program.sizes.items()
-        )
+        sizes = tuple((size, max(0, value + sign * changes.get(size, 0))) for size, value in program.sizes.items())
         try:
             return compilation.check(Extent(sizes))
         except CompileError:

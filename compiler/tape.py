@@ -215,7 +215,9 @@ class _Recorder:
         if expr not in self.carried:
             operands = expr.operands if isinstance(expr, Take | Apply) else ()
             found = [self._find_carried(operand, group) for operand in operands]
-            self.carried[expr] = any(found) or (isinstance(expr, Elements) and not group.isdisjoint(self._writers(expr)))
+            self.carried[expr] = any(found) or (
+                isinstance(expr, Elements) and not group.isdisjoint(self._writers(expr))
+            )
         return self.carried[expr]
 
     def _depths(self, group: list[int]) -> dict[int, Ints]:
@@ -266,7 +268,9 @@ class _Recorder:
         if shape[0] == 1:
             return everything
         if (key := (wave.statement, expr)) not in self.hoisted:
-            ordered = self._gather([everything], np.arange(math.prod(shape)).reshape(shape)[np.concatenate(wave.pieces)])
+            ordered = self._gather(
+                [everything], np.arange(math.prod(shape)).reshape(shape)[np.concatenate(wave.pieces)]
+            )
             self.hoisted[key] = self._add(Split((ordered,), shape, tuple(map(len, wave.pieces))))
         return self._add(Pick((self.hoisted[key],), (len(wave.passes), *shape[1:]), wave.number))
 

@@ -172,9 +172,7 @@ class Guide:
         """
         return self._answer(self._binder.bind(data), Request(ess, raw, draws, seed, progress))
 
-    def sample(
-        self, values: Mapping[str, Any], draws: int = 400, *, seed: int | None = None
-    ) -> dict[str, Tensor]:
+    def sample(self, values: Mapping[str, Any], draws: int = 400, *, seed: int | None = None) -> dict[str, Tensor]:
         """The flow's uncorrected draws of latents and reports, shaped (data set, draw, ...)."""
         if draws < 1:
             raise SccnfError(f"draws must be at least 1, not {draws}")
@@ -192,7 +190,9 @@ class Guide:
         history, name = self.history, self._posterior.runtime.compilation.source.name
         measure = "symmetric KL" if self._posterior.runtime.example.has_density else "-log q"
         score = f", {measure} {history.records[-1].score:.3g}" if history.records else ""
-        return f"<Guide for {name}: {self.settings.flow} flow, {history.steps:,} steps in {history.seconds:.1f} s{score}>"
+        return (
+            f"<Guide for {name}: {self.settings.flow} flow, {history.steps:,} steps in {history.seconds:.1f} s{score}>"
+        )
 
     def _answer(self, data: DataSets, request: Request) -> Result:
         return Result(answer(self._posterior, self._binder, data, self._trained.sizes, request))
@@ -206,9 +206,7 @@ def compile(path: str | Path, consts: Mapping[str, Any] | None = None, *, invers
 def compile_source(
     text: str, consts: Mapping[str, Any] | None = None, *, inverse: str = "auto", name: str = "<source>"
 ) -> Model:
-    return Model(
-        Compilation(Source(name, text.removeprefix("\ufeff")), as_constants(consts or {}, "consts"), inverse)
-    )
+    return Model(Compilation(Source(name, text.removeprefix("\ufeff")), as_constants(consts or {}, "consts"), inverse))
 
 
 def train(
@@ -236,9 +234,7 @@ def train(
         raise SccnfError("resuming needs the `output` of the unfinished run")
     binder = model._binder(device, chosen.mask, chosen.seed)
     designs = Designs(binder.runtime, None if data is None else binder.bind(data, designs_only=True))
-    guide = Guide(
-        training.train(designs, chosen, training.Budget(seconds, steps), progress, checkpoint, resume)
-    )
+    guide = Guide(training.train(designs, chosen, training.Budget(seconds, steps), progress, checkpoint, resume))
     if output is not None and checkpoint is not None:
         guide.save(output)
         checkpoint.unlink(missing_ok=True)

@@ -37,9 +37,7 @@ def from_objects(objects: Sequence[Any], schema: Schema, place: str) -> Table:
         rows, parts = zip(*members, strict=True)
         arrays = {name: np.stack([part[name].values for part in parts]) for name in parts[0]}
         censored = {name: np.stack([part[name].censored for part in parts]) for name in parts[0]}
-        blocks.append(
-            Block(np.array(rows), arrays, {name: marks for name, marks in censored.items() if marks.any()})
-        )
+        blocks.append(Block(np.array(rows), arrays, {name: marks for name, marks in censored.items() if marks.any()}))
     return Table(ids, blocks, faults)
 
 
@@ -51,7 +49,7 @@ def from_arrays(mapping: Mapping[str, Any], schema: Schema, place: str) -> Table
             raise SccnfError(f"{place} has no `{name}`; it has {', '.join(map(str, mapping)) or 'nothing'}")
     parsed = {name: _parse(name, named[name], schema) for name in schema.axes if name in named}
     count = count_sets({name: cells.values.shape for name, cells in parsed.items()}, schema.axes, place)
-    arrays, censored, faults = {}, {}, {}
+    arrays, censored, faults = {}, {}, dict[int, str]()
     for name, cells in parsed.items():
         shape = cells.values.shape[cells.values.ndim - schema.axes[name] :]
         arrays[name] = np.broadcast_to(cells.values, (count, *shape))
@@ -61,9 +59,7 @@ def from_arrays(mapping: Mapping[str, Any], schema: Schema, place: str) -> Table
             rows = range(count) if cells.values.shape == shape else [at // max(1, int(np.prod(shape)))]
             faults |= dict.fromkeys(rows, _first_fault(name, cells, at, shape))
     ids = (
-        [as_text(x) for x in np.ravel(np.array(named["id"], object))]
-        if "id" in named
-        else list(map(str, range(count)))
+        [as_text(x) for x in np.ravel(np.array(named["id"], object))] if "id" in named else list(map(str, range(count)))
     )
     if len(ids) != count:
         raise SccnfError(f"{place} has {len(ids)} ids for {count} data sets")

@@ -4,7 +4,7 @@ Any fixed function of the data is a valid start, so nothing here takes a gradien
 Each data set stops on its own, and so gets the same anchor whatever else is in its batch.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from sccnf.runtime.precision import Factor, Pattern
 
 _CLOSE_ENOUGH = 0.01  # squared distance to the optimum, in posterior standard deviations
 _ELEMENTS_AT_ONCE = 2_000_000
+_LARGEST_PRIOR_SHARE = 0.999
 _LONGEST_STEP = 2.0  # in prior spreads
 
 
@@ -41,23 +42,17 @@ def sets_at_once(curvature: Curvature) -> int:
     return max(1, min(_ELEMENTS_AT_ONCE * scale, 50 * _ELEMENTS_AT_ONCE) // curvature.elements)
 
 
-def find_anchor(
-    curvature: Curvature, data: Tensor, u: Tensor, prior_spread: Tensor, iterations: int
-) -> Anchor:
+def find_anchor(curvature: Curvature, data: Tensor, u: Tensor, prior_spread: Tensor, iterations: int) -> Anchor:
     """Climb from ``u``, (nodes, sets). Where the density is never positive, the prior's spread remains."""
     pattern, sets = curvature.pattern, u.shape[1]
-    found = Anchor(
-        u.clone(), Factor(u.new_empty(u.shape), u.new_empty(len(u), pattern.width, sets)), u.new_empty(sets)
-    )
+    found = Anchor(u.clone(), Factor(u.new_empty(u.shape), u.new_empty(len(u), pattern.width, sets)), u.new_empty(sets))
     active, trust = torch.arange(sets, device=u.device), u.new_ones(sets)
     steps = (1e-6 * prior_spread).expand_as(u)
     for iteration in range(iterations + 1):
         local = curvature.at(u, data, torch.maximum(steps, 1e-11 * u.abs()), prior_spread)
         pattern.rows(local.precision)[:, 0] += 1e-6 / prior_spread**2
         factor = pattern.factorise(local.precision)
-        usable = (
-            local.log_prob.isfinite() & (factor.variances > 0).all(0) & factor.slopes.isfinite().all((0, 1))
-        )
+        usable = local.log_prob.isfinite() & (factor.variances > 0).all(0) & factor.slopes.isfinite().all((0, 1))
         found.centre[:, active], found.log_prob[active] = u, local.log_prob
         found.factor.variances[:, active] = torch.where(usable, factor.variances, prior_spread**2)
         found.factor.slopes[..., active] = torch.where(usable, factor.slopes, 0.0)
@@ -68,9 +63,7 @@ def find_anchor(
         if iteration == iterations or not len(moving):
             break
         steps = 1e-5 * factor.variances.sqrt()
-        active, trust, u, data, direction, steps = (
-            x[..., moving] for x in (active, trust, u, data, direction, steps)
-        )
+        active, trust, u, data, direction, steps = (x[..., moving] for x in (active, trust, u, data, direction, steps))
 
         limit = _LONGEST_STEP * prior_spread
         cautious = direction * trust / (direction.abs() / limit).amax(0).clamp(min=1)
@@ -80,21 +73,17 @@ def find_anchor(
         gains = sum(term.log_prob.sum(0) for term in terms.values()) - local.log_prob[moving]
         for site, leverage in leverages.items():
             kernel = terms[site].kernel
-            proxy = kernel and kernel.proxy()
+            proxy = kernel.proxy() if kernel else None
             assert proxy is not None
             excess = (local.spreads[site].scale[..., moving] / proxy[1]).square() - 1
-            gains = gains - 0.5 * (leverage[..., moving].view(*site.shape, 1, -1) * excess).flatten(
-                0, -3
-            ).sum(0)
+            gains = gains - 0.5 * (leverage[..., moving].view(*site.shape, 1, -1) * excess).flatten(0, -3).sum(0)
         gain, best = impossible_if_undefined(gains).max(0)
         u = torch.where(gain > 0, candidates.take_along_dim(best[None, None], 1)[:, 0], u)
         trust = torch.where(gain > 0, (trust * 4).clamp(max=1), trust * 0.1)
     return found
 
 
-def _expected_gradient(
-    curvature: Curvature, local: Local, factor: Factor
-) -> tuple[Tensor, dict[Site, Tensor]]:
+def _expected_gradient(curvature: Curvature, local: Local, factor: Factor) -> tuple[Tensor, dict[Site, Tensor]]:
     """The joint mode of a hierarchy has its scales at 0. So, as in EM, each scale sees its group's
     residuals with their posterior variance added: the factor's *leverage*."""
     if not local.spreads:
@@ -110,3 +99,24 @@ def _expected_gradient(
             (leverages[site][:, None] * spread.log_scale).flatten(0, 1),
         )
     return gradient[:-1], leverages
+
+
+def with_funnels(start: Start, curvature: Curvature, data: Tensor, centre: Tensor) -> Start:
+    """Let each node that is drawn after its prior's parents follow the scale that they give it."""
+    if not curvature.has_scales:
+        return start
+    pattern, instance = curvature.pattern, curvature.instance
+    local = curvature.at(centre, data, torch.maximum(1e-5 * start.scale, 1e-11 * centre.abs()), start.scale)
+    residuals, log_scales, offsets = pattern.zeros(centre), pattern.zeros(centre), with_spare(torch.zeros_like(centre))
+    for site, spread in local.spreads.items():
+        nodes, own = spread.layout.nodes, instance.store.tensor(instance.mask.node_of[instance.graph.latents.of(site)])
+        is_last = (nodes.masked_fill(nodes == len(centre), -1).amax(1) == own[:, 0]) & (own[:, 0] >= 0)
+        entries = spread.layout.entries[is_last][(nodes == own)[is_last]]
+        residuals[entries], log_scales[entries] = spread.residual[is_last], spread.log_scale[is_last]
+        offsets[own[is_last, 0]] = spread.offset[is_last]
+    own_slope, on_parents = pattern.rows(residuals).tensor_split([1], 1)
+    slopes = torch.stack([-on_parents / own_slope, pattern.rows(log_scales)[:, 1:]], 1).nan_to_num(0, 0, 0)
+    at_centre = torch.stack([centre - offsets[:-1], torch.zeros_like(centre)], 1).nan_to_num(0, 0, 0)
+    prior_offsets = at_centre - (slopes * with_spare(centre)[pattern.parents][:, None]).sum(2)
+    share = (own_slope[:, 0] * start.scale).square().nan_to_num(0).clamp(max=_LARGEST_PRIOR_SHARE)
+    return replace(start, prior_share=share, prior_offsets=prior_offsets, prior_slopes=slopes)

@@ -10,6 +10,7 @@ from sccnf.cnf.masked import MaskedLayer, read, with_spare
 from sccnf.guide.board import MESSAGE_HOPS, Board
 from sccnf.guide.pooling import pooled_sums, subtree_sums, sums_at
 from sccnf.guide.preparation import Preparation, Prepared
+from sccnf.runtime.pieces import sets_at_once
 
 _ROW_CHANNELS = 32
 _MESSAGE_CHANNELS = 16
@@ -27,12 +28,14 @@ class RowPool(nn.Module):
         self.output = MaskedLayer(1, (_ROW_CHANNELS + features) * (1 + has_local), outputs, None)
 
     def forward(self, rows: Tensor, pool: int, board: Board) -> Tensor:
-        embedded = self.second(self.first(rows[:, :-1].transpose(0, 1)[None], _ONLY), _ONLY)[0].transpose(
-            0, 1
-        )
-        sums = pooled_sums(torch.cat([embedded, rows], 1) * rows[:, -1:], pool, board)
+        step = sets_at_once(8 * _ROW_CHANNELS * rows.shape[-1], rows.device)
+        sums = pooled_sums(map(self._embed, rows.split(step)), pool, board)
         means = torch.cat([_mean_and_log_count(total) for total in sums[: 1 + self.has_local]], 1)
         return self.output(means.transpose(0, 1)[None], _ONLY)[0].transpose(0, 1)
+
+    def _embed(self, rows: Tensor) -> Tensor:
+        embedded = self.second(self.first(rows[:, :-1].transpose(0, 1)[None], _ONLY), _ONLY)[0].transpose(0, 1)
+        return torch.cat([embedded, rows], 1) * rows[:, -1:]
 
 
 def _mean_and_log_count(sums: Tensor) -> Tensor:
@@ -52,9 +55,7 @@ class Encoder(nn.Module):
         families, has_plates = len(layout.families), bool(layout.columns)
         inputs = board.direct_slots.shape[1] * (1 + preparation.has_blanks)
         inputs += board.neighbours.shape[1] * preparation.node_features
-        self.pools = nn.ModuleList(
-            RowPool(features, channels, has_plates) for features in preparation.row_features
-        )
+        self.pools = nn.ModuleList(RowPool(features, channels, has_plates) for features in preparation.row_features)
         self.first = MaskedLayer(families, inputs, channels, silu)
         self.send = MaskedLayer(families, channels, _MESSAGE_CHANNELS, silu, gain=1.5) if has_plates else None
         received = has_plates * (MESSAGE_HOPS + 1) * (_MESSAGE_CHANNELS + 1)

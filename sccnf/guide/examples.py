@@ -37,9 +37,7 @@ class Contrast:
     log_proposal: Tensor
 
     def __getitem__(self, sets: slice) -> "Contrast":
-        return Contrast(
-            self.prepared[sets], self.u[..., sets], self.log_p[:, sets], self.log_proposal[:, sets]
-        )
+        return Contrast(self.prepared[sets], self.u[..., sets], self.log_p[:, sets], self.log_proposal[:, sets])
 
     def log_weights(self) -> Tensor:
         return (self.log_p - self.log_proposal).nan_to_num(-1e30, -1e30, -1e30)
@@ -77,9 +75,7 @@ def contrast(posterior: Posterior, examples: Examples, draws: int) -> Contrast:
 
 
 @roughly()
-def finite_simulations(
-    designs: Designs, extent: Extent, group: Group | None, sets: int
-) -> tuple[Tensor, Tensor]:
+def finite_simulations(designs: Designs, extent: Extent, group: Group | None, sets: int) -> tuple[Tensor, Tensor]:
     """Up to ``sets`` simulations as latents and data, or the last attempt's latents and no data if none is finite.
 
     Leaving the others out changes no posterior: a finite data set's own density is as it was.
@@ -108,7 +104,5 @@ def simulated_examples(
 
 
 def own_examples(posterior: Posterior, group: Group, sets: int) -> Examples:
-    chosen, repeats = torch.randint(len(group.rows), (sets,), device=group.data.device).unique(
-        return_inverse=True
-    )
+    chosen, repeats = torch.randint(len(group.rows), (sets,), device=group.data.device).unique(return_inverse=True)
     return Examples(posterior.prepare(group.extent, group.data[:, chosen])[repeats], None)

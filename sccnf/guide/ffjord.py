@@ -47,9 +47,7 @@ class MaskedVelocity(nn.Module):
         drives = drive[:, :, None].split([layer.get_parameter("bias").shape[1] for layer in self.layers], 1)
         for layer, own_drive in zip(self.layers, drives, strict=True):
             assert isinstance(layer, MaskedLayer)
-            h, tangent = layer.with_tangent(
-                read(with_spare(h), self.slots), tangent, self.families, own_drive, t
-            )
+            h, tangent = layer.with_tangent(read(with_spare(h), self.slots), tangent, self.families, own_drive, t)
         return h.transpose(0, 1).reshape(z.shape[::-1]).T, tangent
 
 
@@ -81,15 +79,14 @@ class Ffjord(Flow):
         board, start = context.board, context.start
         v, log_det = self._solve(noise, (0.0, 1.0), context)
         u = start.colour(v[: len(board)], board.mask.levels, context.parents)
-        return torch.cat([u, v[len(board) :]]), log_det + start.log_scale()
+        return torch.cat([u, v[len(board) :]]), log_det + start.whiten(u, context.parents[-1])[1]
 
     def to_noise(self, u: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         nodes, start = len(context.board), context.start
-        v = torch.cat(
-            [start.whiten(u[:nodes], context.parents[-1]).nan_to_num(1e6).clamp(-1e6, 1e6), u[nodes:]]
-        )
+        v, log_stretch = start.whiten(u[:nodes], context.parents[-1])
+        v = torch.cat([v.nan_to_num(1e6).clamp(-1e6, 1e6), u[nodes:]])
         noise, log_det = self._solve(v, (1.0, 0.0), context)
-        return noise, start.log_scale() - log_det
+        return noise, log_stretch - log_det
 
     def _solve(self, z: Tensor, times: tuple[float, float], context: Context) -> tuple[Tensor, Tensor]:
         is_learning = torch.is_grad_enabled() and self.training

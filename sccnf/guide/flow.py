@@ -27,10 +27,7 @@ class Context:
     spread: Tensor
 
     def __getitem__(self, sets: Tensor | slice) -> "Context":
-        count = self.drive.shape[-1]
-        parts = {name: x for name, x in vars(self.start).items() if x is not None}
-        start = Start(**{name: x.expand(*x.shape[:-1], count)[..., sets] for name, x in parts.items()})
-        return replace(self, start=start, drive=self.drive[..., sets])
+        return replace(self, start=self.start.select(sets, self.drive.shape[-1]), drive=self.drive[..., sets])
 
 
 class Flow(nn.Module, ABC):

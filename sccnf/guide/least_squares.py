@@ -34,9 +34,7 @@ class LeastSquares(nn.Module):
             for _ in range(_REWEIGHTINGS):
                 weighted = x * weights[:, None]
                 gram = weighted.T @ x
-                fitted = torch.linalg.solve_ex(
-                    gram + torch.diag(1e-10 * gram.diagonal()), weighted.T @ y
-                ).result
+                fitted = torch.linalg.solve_ex(gram + torch.diag(1e-10 * gram.diagonal()), weighted.T @ y).result
                 residual = y - x @ fitted
                 spread = robust_moments(residual)[1]
                 weights = calm / (residual / (3 * spread)).square().clamp(min=1)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 _WORST_LOG_RATIO = 3.0
+_OVERLAP_POWER = 8
 
 
 def forward_loss(log_q: Tensor) -> Tensor:
@@ -28,9 +29,11 @@ def contrastive_loss(log_q: Tensor, log_p: Tensor, log_proposal: Tensor, objecti
         target, moved = log_p - log_proposal, log_q - log_proposal
         slope = torch.zeros_like(log_q)
         if objective != "backward":
-            # Stale draws that q has since left must not be pushed down further, or q runs away from them all.
-            stayed = moved[1:].exp().mean(0).clamp(max=1)
-            slope += (stayed * moved.softmax(0) - target.softmax(0)) * len(log_q) / (len(log_q) - 1)
+            # The baseline helps only as far as q and p overlap. And stale draws that q has since left must
+            # not be pushed down further, or q runs away from them all.
+            shares, wanted = moved.softmax(0), target.softmax(0)
+            overlap = (shares * wanted).nan_to_num(0).sqrt().sum(0).mean() ** _OVERLAP_POWER
+            slope += (overlap * moved[1:].exp().mean(0).clamp(max=1) * shares - wanted) / (1 - overlap / len(log_q))
             slope[0] /= ((log_q[1:].mean(0) - log_q[0]) / 20).clamp(min=1)
         if objective != "forward":
             # A draw with no density at all counts as merely very bad, so the loss stays finite.

@@ -1,5 +1,9 @@
 """Sums over the elimination tree, in a few batched steps however deep it is."""
 
+from collections.abc import Iterable
+from functools import reduce
+
+import torch
 from torch import Tensor
 
 from sccnf.devices import add_at
@@ -18,10 +22,10 @@ def subtree_sums(own: Tensor, board: Board) -> Tensor:
     return own
 
 
-def pooled_sums(rows: Tensor, pool: int, board: Board) -> tuple[Tensor, Tensor]:
-    """The sum of a pool's rows in each node's subtree, and of those at the node itself."""
+def pooled_sums(pieces: Iterable[Tensor], pool: int, board: Board) -> tuple[Tensor, Tensor]:
+    """The sum of a pool's rows, which come in pieces, in each node's subtree and at the node itself."""
     if (reach := board.single_reach[pool]) is not None:
-        total = rows.sum(0)
+        total = reduce(torch.add, (piece.sum(0) for piece in pieces))
         return reach[0] * total, reach[1] * total
-    own = sums_at(rows, board.row_nodes[pool], board)
+    own = sums_at(torch.cat(list(pieces)), board.row_nodes[pool], board)
     return subtree_sums(own, board), own

@@ -1,6 +1,7 @@
 """q(latents | data) for one model at every extent."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,7 @@ from sccnf.guide.preparation import Preparation, Prepared
 from sccnf.guide.settings import Settings
 from sccnf.guide.staged import Staged
 from sccnf.runtime.model import Runtime
+from sccnf.runtime.pieces import in_pieces
 
 _FEWEST_SUMMARY_CHANNELS = 32
 
@@ -45,9 +47,7 @@ class Posterior(nn.Module):
         if settings.flow == "ffjord":
             self.flow = Ffjord(layout, channels, settings.depth, settings.augment, settings.mask == "dense")
         gain = 1.0 if settings.flow == "staged" else 0.1
-        self.drive = MaskedLayer(
-            len(layout.families), self.encoder.outputs, self.flow.drive_channels, None, gain=gain
-        )
+        self.drive = MaskedLayer(len(layout.families), self.encoder.outputs, self.flow.drive_channels, None, gain=gain)
         self.to(runtime.device)
 
     def board(self, extent: Extent) -> Board:
@@ -77,16 +77,26 @@ class Posterior(nn.Module):
         )
 
     def from_noise(self, noise: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-        return self.flow.from_noise(noise, context) if len(noise) else (noise, noise.sum(0))
+        widest = max((level.stop - level.start for level in context.board.mask.levels), default=0)
+        return self._through(
+            self.flow.from_noise, noise, context, widest if isinstance(self.flow, Staged) else len(noise)
+        )
 
     def to_noise(self, u: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-        return self.flow.to_noise(u, context) if len(u) else (u, u.sum(0))
+        return self._through(self.flow.to_noise, u, context, 0 if torch.is_grad_enabled() else len(u))
+
+    def _through(
+        self, function: Callable[[Tensor, Context], tuple[Tensor, Tensor]], x: Tensor, context: Context, moving: int
+    ) -> tuple[Tensor, Tensor]:
+        """``moving`` is the most nodes that the function handles at once."""
+        if not len(x):
+            return x, x.sum(0)
+        moved, log_det = in_pieces(lambda piece: function(piece, context), x, (2 + 2 * moving) * self.settings.channels)
+        return moved, log_det
 
     def noise(self, context: Context, draws: int) -> Tensor:
         shape = (len(context.board) * self.flow.copies, draws, context.drive.shape[-1])
-        return torch.randn(
-            shape, device=context.drive.device
-        ).double()  # float64 normals cost five times more
+        return torch.randn(shape, device=context.drive.device).double()  # float64 normals cost five times more
 
     @torch.no_grad()
     def transport(self, noise: Tensor, context: Context) -> tuple[Tensor, Tensor]:

@@ -1,14 +1,14 @@
 """The fixed part of a guide: from data to a starting Gaussian and to the features that its networks read."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
 from sccnf.cnf.masked import read, with_spare
 from sccnf.compiler.plates import Layout
-from sccnf.guide.anchor import Anchor, find_anchor, sets_at_once
+from sccnf.guide.anchor import Anchor, find_anchor, sets_at_once, with_funnels
 from sccnf.guide.board import Board
 from sccnf.guide.least_squares import LeastSquares
 from sccnf.guide.pooling import pooled_sums
@@ -53,22 +53,16 @@ class Prepared:
     @staticmethod
     def concatenate(parts: Sequence["Prepared"]) -> "Prepared":
         def join(tensors: Sequence[Tensor]) -> Tensor:
-            return torch.cat(
-                [x.expand(*x.shape[:-1], len(part)) for x, part in zip(tensors, parts, strict=True)], -1
-            )
+            return torch.cat([x.expand(*x.shape[:-1], len(part)) for x, part in zip(tensors, parts, strict=True)], -1)
 
         return parts[0] if len(parts) == 1 else _combine(parts, join)
 
 
 def _combine(parts: Sequence[Prepared], function: Callable[[Sequence[Tensor]], Tensor]) -> Prepared:
-    first = parts[0]
-    known = [field.name for field in fields(Start) if getattr(first.start, field.name) is not None]
     return Prepared(
-        first.board,
+        parts[0].board,
         function([part.data for part in parts]),
-        replace(
-            first.start, **{name: function([getattr(part.start, name) for part in parts]) for name in known}
-        ),
+        Start.combine([part.start for part in parts], function),
         function([part.direct for part in parts]),
         tuple(function(tensors) for tensors in zip(*(part.rows for part in parts), strict=True)),
         function([part.anchored for part in parts]),
@@ -87,9 +81,7 @@ class Preparation(nn.Module):
         self.is_probed = not layout.columns and len(board) <= _MOST_PROBED
         self.slope_features = min(_SLOPE_FEATURES, layout.width)
         self.node_features = self.is_anchored * (3 + self.slope_features + len(_PROBES) * self.is_probed)
-        self.row_features = [
-            pool.values + pool.parents + 2 - pool.is_exchangeable for pool in layout.pools.values()
-        ]
+        self.row_features = [pool.values + pool.parents + 2 - pool.is_exchangeable for pool in layout.pools.values()]
         self.latents, self.direct = Scaler(families), Scaler(len(layout.direct))
         self.rows = nn.ModuleList(Scaler(pool.values + pool.parents) for pool in layout.pools.values())
         self.anchored = Scaler(families, self.node_features)
@@ -104,7 +96,7 @@ class Preparation(nn.Module):
             return
         self.latents.fit_families(u, board.families)
         if Curvature.is_affordable(board.instance):
-            self._choose_starting_points(board, typical[:, :1])
+            self._choose_starting_points(board)
 
         values = self._values(board, typical)
         self.direct.fit(values[board.direct])
@@ -113,25 +105,17 @@ class Preparation(nn.Module):
             scaler.fit(values[rows].movedim(0, -1).flatten(-2))
         if self.least_squares is not None and simulated.shape[1]:
             standard, values = self.latents(u, board.families), self._values(board, simulated)
-            features = torch.cat(
-                [with_spare(standard)[board.parents], self._linear_features(board, values)], 1
-            )
+            features = torch.cat([with_spare(standard)[board.parents], self._linear_features(board, values)], 1)
             self.least_squares.fit(features, standard, board.families)
         if self.is_anchored:
             some = typical[:, : min(256, self._sets_at_once(board))]
-            self.anchored.fit_families(
-                self._anchor_features(board, some, self.anchor(board, some))[1], board.families
-            )
+            self.anchored.fit_families(self._anchor_features(board, some, self.anchor(board, some))[1], board.families)
 
-    def _choose_starting_points(self, board: Board, data: Tensor) -> None:
+    def _choose_starting_points(self, board: Board) -> None:
         """The prior's median; the same with 0 where it is vague, as its median may be absurd; and some more."""
         centre, spread = self.latents.centre, self.latents.spread
         # In a hierarchy the densest point would be whichever has the smallest scales, so there are no more.
-        offsets = (
-            0.8
-            * torch.randn_like(self.starting_points)
-            * (not board.curvature.has_scales(centre[board.families], data))
-        )
+        offsets = 0.8 * torch.randn_like(self.starting_points) * (not board.curvature.has_scales)
         offsets[:, 0] = 0
         self.starting_points.copy_(centre + spread * offsets)
         self.starting_points[:, 1:2] = centre.masked_fill((spread > _VAGUE) & (centre.abs() < 2 * spread), 0)
@@ -139,17 +123,11 @@ class Preparation(nn.Module):
     @torch.no_grad()
     @roughly()
     def forward(self, board: Board, data: Tensor) -> Prepared:
-        return Prepared.concatenate(
-            [self._prepare(board, part) for part in data.split(self._sets_at_once(board), 1)]
-        )
+        return Prepared.concatenate([self._prepare(board, part) for part in data.split(self._sets_at_once(board), 1)])
 
     def anchor(self, board: Board, data: Tensor) -> Anchor:
         points = self.starting_points[board.families, :, None]
-        best = (
-            board.instance.log_joint(points.expand(-1, -1, data.shape[1]), data)
-            .nan_to_num(-torch.inf)
-            .argmax(0)
-        )
+        best = board.instance.log_joint(points.expand(-1, -1, data.shape[1]), data).nan_to_num(-torch.inf).argmax(0)
         return find_anchor(
             board.curvature, data, points[:, best, 0], self.latents.spread[board.families], _ANCHOR_ITERATIONS
         )
@@ -168,19 +146,13 @@ class Preparation(nn.Module):
     def _prepare(self, board: Board, data: Tensor) -> Prepared:
         values = self._values(board, data)
         direct = self.direct(values[board.direct])
-        channels = (
-            [squash(direct).float(), direct.isnan().float()] if self.has_blanks else [squash(direct).float()]
-        )
+        channels = [squash(direct).float(), direct.isnan().float()] if self.has_blanks else [squash(direct).float()]
         rows = []
         for scaler, index, pool in zip(self.rows, board.rows, self.layout.pools.values(), strict=True):
             standard = scaler(values[index])
             counts = (~standard[:, :1].isnan() if pool.values else torch.ones_like(standard[:, :1])).float()
-            places = torch.linspace(-1.7, 1.7, len(index), device=data.device)[:, None, None].expand_as(
-                counts
-            )
-            rows.append(
-                torch.cat([squash(standard).float(), *([] if pool.is_exchangeable else [places]), counts], 1)
-            )
+            places = torch.linspace(-1.7, 1.7, len(index), device=data.device)[:, None, None].expand_as(counts)
+            rows.append(torch.cat([squash(standard).float(), *([] if pool.is_exchangeable else [places]), counts], 1))
 
         anchored = direct.new_zeros(len(board), 0, data.shape[1])
         centre, spread = self.latents.centre[board.families], self.latents.spread[board.families]
@@ -200,31 +172,24 @@ class Preparation(nn.Module):
 
     def _linear_features(self, board: Board, values: Tensor) -> Tensor:
         """What least squares sees of the data: each direct value, and each pool's mean value."""
-        features = [
-            read(with_spare(self.direct(values[board.direct]).nan_to_num(0)[:, None]), board.direct_slots)
-        ]
+        features = [read(with_spare(self.direct(values[board.direct]).nan_to_num(0)[:, None]), board.direct_slots)]
         for pool, (scaler, index) in enumerate(zip(self.rows, board.rows, strict=True)):
             first = scaler(values[index])[:, :1]
-            sums = pooled_sums(torch.cat([first.nan_to_num(0), (~first.isnan()).double()], 1), pool, board)[0]
+            sums = pooled_sums([torch.cat([first.nan_to_num(0), (~first.isnan()).double()], 1)], pool, board)[0]
             features.append(sums[:, :1] / sums[:, 1:].clamp(min=1))
         return torch.cat(features, 1)
 
     def _anchor_features(self, board: Board, data: Tensor, anchor: Anchor) -> tuple[Start, Tensor]:
         pattern, factor, centre = board.curvature.pattern, anchor.factor, anchor.centre
         scale, spread = factor.variances.sqrt(), pattern.rows(pattern.covariance(factor))[:, 0].sqrt()
-        correlations = (factor.slopes * with_spare(spread)[pattern.parents] / spread[:, None])[
-            :, : self.slope_features
-        ]
+        correlations = (factor.slopes * with_spare(spread)[pattern.parents] / spread[:, None])[:, : self.slope_features]
         absent = centre.new_zeros(len(board), self.slope_features - correlations.shape[1], data.shape[1])
         features = [torch.stack([centre, scale.log(), spread.log()], 1), correlations, absent]
         if self.is_probed:
             # How far the density is from the Gaussian along each of its axes tells of skew and tails.
             steps = centre.new_tensor(_PROBES)
             moves = (torch.diag_embed(scale.T).permute(1, 2, 0)[:, :, None] * steps[:, None]).flatten(1, 2)
-            drop = anchor.log_prob - board.instance.log_joint(
-                centre[:, None] + pattern.propagate(factor, moves), data
-            )
-            features.append(
-                squash(drop.unflatten(0, (len(board), -1)).nan_to_num(0, 1e6, 0) / (steps**2 / 8)[:, None])
-            )
-        return replace(anchor.start(pattern), centre=centre, spread=spread), torch.cat(features, 1)
+            drop = anchor.log_prob - board.instance.log_joint(centre[:, None] + pattern.propagate(factor, moves), data)
+            features.append(squash(drop.unflatten(0, (len(board), -1)).nan_to_num(0, 1e6, 0) / (steps**2 / 8)[:, None]))
+        start = replace(anchor.start(pattern), centre=centre, spread=spread)
+        return with_funnels(start, board.curvature, data, centre), torch.cat(features, 1)

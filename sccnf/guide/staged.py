@@ -32,9 +32,7 @@ class Staged(Flow):
         super().__init__()
         families, self.drive_channels = len(layout.families), channels
         self.first = MaskedLayer(families, layout.width * (1 + is_anchored), channels, silu)
-        self.hidden = nn.ModuleList(
-            MaskedLayer(families, channels, channels, silu, gain=1.5) for _ in range(depth - 1)
-        )
+        self.hidden = nn.ModuleList(MaskedLayer(families, channels, channels, silu, gain=1.5) for _ in range(depth - 1))
         self.last = MaskedLayer(families, channels, 2 + 3 * TRIPLES, None, gain=0.01)
         limits = [
             _LIMITS["log_scale"],
@@ -49,29 +47,27 @@ class Staged(Flow):
         board, dtype = context.board, self.widths.dtype
         inputs = read(with_spare(self._as_inputs(u, context, slice(None))), board.parents)
         shift, log_scale, m, log_w, s = self._parameters_of(inputs, board.all_families, context.drive)
-        v = context.start.whiten(u, context.parents[-1]).clamp(-1e8, 1e8).to(dtype)
-        noise, log_slope = apply_triples(
-            (v - shift) * (-log_scale).exp(), m.flip(1), log_w.flip(1), -s.flip(1)
-        )
-        return noise.double(), (log_scale - log_slope).sum(0, dtype=u.dtype) + context.start.log_scale()
+        v, log_stretch = context.start.whiten(u, context.parents[-1])
+        v = v.clamp(-1e8, 1e8).to(dtype)
+        noise, log_slope = apply_triples((v - shift) * (-log_scale).exp(), m.flip(1), log_w.flip(1), -s.flip(1))
+        return noise.double(), (log_scale - log_slope).sum(0, dtype=u.dtype) + log_stretch
 
     def from_noise(self, noise: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         board, start, dtype = context.board, context.start, self.widths.dtype
         u = noise.new_zeros(len(board) + 1, *noise.shape[1:])
         known = noise.new_zeros(len(u), 1 + (start.centre is not None), *noise.shape[1:], dtype=dtype)
-        log_det = start.log_scale().expand(noise.shape[1:])
+        log_det = noise.new_zeros(noise.shape[1:])
         for level, (nodes, families) in enumerate(board.levels):
             # The first level has no parents, so its layers run once for all draws.
             inputs = read(known if level else known[:, :, :1], board.parents[nodes])
             shift, log_scale, *triples = self._parameters_of(inputs, families, context.drive[nodes])
             x, log_slope = apply_triples(noise[nodes].to(dtype), *triples)
             v = torch.addcmul(shift, x, log_scale.exp())
-            u[nodes] = torch.addcmul(
-                start.shift(u, context.parents[level], nodes), start.scale[nodes, None], v
-            )
+            mean, scale = start.conditional(u, context.parents[level], nodes)
+            u[nodes] = torch.addcmul(mean, scale, v)
             if level + 1 < len(board.levels):
                 known[nodes] = self._as_inputs(u[nodes], context, nodes)
-            log_det = log_det + (log_scale + log_slope).sum(0, dtype=u.dtype)
+            log_det = log_det + (log_scale + log_slope).sum(0, dtype=u.dtype) + scale.log().sum(0)
         return u[:-1], log_det
 
     def velocity(self, context: Context) -> tuple[Velocity, list[float]]:
@@ -88,13 +84,9 @@ class Staged(Flow):
                 w = log_w[:, stage].exp()
                 moving[nodes] = s[:, stage] / w * torch.tanh(w * (u[nodes] - m[:, stage]))
             else:
-                shift = (
-                    start.shift(with_spare(u), context.parents[level], nodes)
-                    + start.scale[nodes, None] * shift
-                )
-                moving[nodes] = shift + (log_scale + start.scale[nodes, None].log()) * (
-                    u[nodes] - shift * (t - int(t))
-                )
+                mean, scale = start.conditional(with_spare(u), context.parents[level], nodes)
+                shift = mean + scale * shift
+                moving[nodes] = shift + (log_scale + scale.log()) * (u[nodes] - shift * (t - int(t)))
             return moving.flatten(1).T
 
         return velocity, [float(time) for time in range(len(board.levels) * (TRIPLES + 1) + 1)]
@@ -105,8 +97,7 @@ class Staged(Flow):
         if context.start.centre is not None and context.start.spread is not None:
             frames.append((context.start.centre, context.start.spread))
         standard = [
-            ((u - centre[nodes, None]) / spread[nodes, None]).to(self.widths.dtype)
-            for centre, spread in frames
+            ((u - centre[nodes, None]) / spread[nodes, None]).to(self.widths.dtype) for centre, spread in frames
         ]
         return squash(torch.stack(standard, 1) * 0.5) * 2
 

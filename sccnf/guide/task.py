@@ -19,7 +19,7 @@ _STEPS_PER_BLOCK = 8
 _REUSE = 4
 _SHUFFLED_BLOCKS = 3  # so that consecutive steps see different extents
 _KEPT_BLOCKS = 32
-_OWN_SHARE = 0.3
+_OWN_SHARE, _FORWARD_SHARE = 0.3, 0.75
 _NODES_IN_A_BATCH, _ROWS_IN_A_BATCH = 8192, 16_384
 _HELD_OUT_SETS, _HELD_OUT_DRAWS = 384, 7
 _WORST_SCORE = 30.0
@@ -55,7 +55,7 @@ class GuideTask:
     def loss(self, done: float) -> Tensor:
         if not self._batches:
             for _ in range(_SHUFFLED_BLOCKS if self.designs.ranges or self.designs.groups else 1):
-                self._batches += self._next_block()
+                self._batches += self._next_block(done)
             self._batches = [self._batches[k] for k in torch.randperm(len(self._batches)).tolist()]
         batch = self._batches.pop()
         log_q = self.posterior.log_prob(batch.u, self.posterior.condition(batch.prepared))
@@ -74,9 +74,7 @@ class GuideTask:
                 terms = terms.clamp(max=_WORST_SCORE + len(held.examples.prepared.board))
             else:
                 assert held.examples.u is not None
-                terms = -self.posterior.log_prob(
-                    held.examples.u, self.posterior.condition(held.examples.prepared)
-                )
+                terms = -self.posterior.log_prob(held.examples.u, self.posterior.condition(held.examples.prepared))
             total += held.weight * trimmed_mean(terms)
         return total / sum(held.weight for held in self._held_out)
 
@@ -99,48 +97,39 @@ class GuideTask:
         for _ in range(count):
             extent, group = designs.choose()
             sets = max(4, min(_HELD_OUT_SETS, 4 * self._batch_sets(extent, 1 + _DRAWS)) // count)
-            held.append(
-                _Held(simulated_examples(self.posterior, designs, extent, group, sets), 1 - _OWN_SHARE)
-            )
+            held.append(_Held(simulated_examples(self.posterior, designs, extent, group, sets), 1 - _OWN_SHARE))
             if group is not None and group.is_observed and self.has_density:
                 held.append(_Held(own_examples(self.posterior, group, max(4, sets // 4)), _OWN_SHARE))
         return held
 
-    def _next_block(self) -> list[Contrast]:
-        draws = 0 if self.objective == "forward" else _DRAWS
+    def _next_block(self, done: float) -> list[Contrast]:
+        # Without an anchor, simulations are cheap and q is far off, so the truths alone teach faster at first.
+        is_early = (
+            self.objective == "symmetric" and not self.posterior.preparation.is_anchored and done < _FORWARD_SHARE
+        )
+        draws = 0 if self.objective == "forward" or is_early else _DRAWS
         examples = self._next_examples(1 + draws)
-        if draws:
-            block = contrast(self.posterior, examples, draws)
+        if draws or examples.u is None:
+            block = contrast(self.posterior, examples, _DRAWS)
             examples.u = block.refresh()
         else:
-            assert examples.u is not None
-            block = Contrast(
-                examples.prepared, examples.u, *torch.zeros_like(examples.u[:1]).expand(2, -1, -1)
-            )
+            block = Contrast(examples.prepared, examples.u, *torch.zeros_like(examples.u[:1]).expand(2, -1, -1))
         size = -(-len(examples.prepared) // _STEPS_PER_BLOCK)
         return [block[start : start + size] for start in range(0, len(examples.prepared), size)]
 
     def _next_examples(self, points: int) -> Examples:
         designs = self.designs
-        if (
-            designs.groups
-            and all(x.is_observed for x in designs.groups)
-            and points > 1
-            and torch.rand(()) < _OWN_SHARE
-        ):
+        if designs.groups and all(x.is_observed for x in designs.groups) and points > 1 and torch.rand(()) < _OWN_SHARE:
             # These are kept for good, so that each one's draw has time to find its posterior.
             rows = sum(len(group.rows) for group in designs.groups)
             if len(self._own) < min(_KEPT_BLOCKS, len(designs.groups) + rows // (_SETS * _STEPS_PER_BLOCK)):
-                group = designs.choose_group()
-                self._own.append(
-                    own_examples(
-                        self.posterior, group, _STEPS_PER_BLOCK * self._batch_sets(group.extent, points)
-                    )
-                )
+                own = designs.choose_group()
+                sets = _STEPS_PER_BLOCK * self._batch_sets(own.extent, points)
+                self._own.append(own_examples(self.posterior, own, sets))
             self._own.append(self._own.pop(0))
             return self._own[-1]
         self._blocks += 1
-        if not self._kept or self._blocks % self._reuse == 0:
+        if len(self._kept) < 2 or self._blocks % self._reuse == 0:
             extent, group = designs.choose()
             sets = _STEPS_PER_BLOCK * self._batch_sets(extent, points)
             self._kept.append(simulated_examples(self.posterior, designs, extent, group, sets))

@@ -72,9 +72,7 @@ def train(
 ) -> Trained:
     program = designs.runtime.example
     if not program.has_density and settings.objective == "backward":
-        raise SccnfError(
-            "the backward KL needs a density, which a model with `noise` or `observe y = ...` lacks"
-        )
+        raise SccnfError("the backward KL needs a density, which a model with `noise` or `observe y = ...` lacks")
     schedule, started = budget.schedule(program.has_density), time.perf_counter()
     with seeded(settings.seed, designs.runtime.device):
         posterior, history, simulations = _with_start(designs, settings), History(), 0
@@ -84,9 +82,7 @@ def train(
                 identity = {**asdict(settings), "model or data": _fingerprint(designs)}
                 saving = Checkpoint(checkpoint, {"guide": posterior}, identity, resume)
             if schedule.seconds is not None:  # setting up is part of the budget
-                schedule.seconds = max(
-                    schedule.seconds / 2, schedule.seconds - (time.perf_counter() - started)
-                )
+                schedule.seconds = max(schedule.seconds / 2, schedule.seconds - (time.perf_counter() - started))
             optimizer = Soap(posterior.parameters(), _RATE[settings.flow])
             history = fit(
                 task,
@@ -97,11 +93,7 @@ def train(
                 checkpoint=saving,
             )
             simulations = task.simulations
-    ending = (
-        "These count as impossible; the prior is not renormalised"
-        if program.has_density
-        else "These are left out"
-    )
+    ending = "These count as impossible; the prior is not renormalised" if program.has_density else "These are left out"
     designs.warn_of_failures(ending)
     return Trained(posterior.eval().requires_grad_(False), designs.size_ranges(), history, simulations)
 
@@ -114,9 +106,7 @@ def calibrated(designs: Designs, settings: Settings) -> Posterior:
     sets = max(8, min(_PILOT_SETS, _PILOT_ELEMENTS // board.instance.elements))
     u, simulated = finite_simulations(designs, extent, group, sets)
     typical = simulated
-    if (
-        group is not None and group.is_observed
-    ):  # vague priors must not squeeze the user's own data into one point
+    if group is not None and group.is_observed:  # vague priors must not squeeze the user's own data into one point
         own = group.data[:, torch.randint(len(group.rows), (sets,), device=u.device)]
         typical = torch.cat([own, simulated[:, : sets // 2]], 1)
         typical = typical[:, torch.randperm(typical.shape[1], device=u.device)]
@@ -147,11 +137,11 @@ def stray_share(posterior: Posterior, designs: Designs) -> float:
     board, preparation = posterior.board(extent), posterior.preparation
     sets = max(8, min(_TRIAL_SETS, sets_at_once(board.curvature)))
     u, data = finite_simulations(designs, extent, designs.group_at(extent), sets)
-    if not data.shape[1] or board.curvature.has_scales(u[:, 0, :1], data[:, :1]):
+    if not data.shape[1] or board.curvature.has_scales:
         return 0.0  # a funnel has one hill, which climbs approach too slowly to meet on
     anchor, pattern = preparation.anchor(board, data), board.curvature.pattern
     from_truth = find_anchor(board.curvature, data, u[:, 0], preparation.latents.spread[board.families], 20)
-    distance = anchor.start(pattern).whiten(from_truth.centre[:, None], pattern.parents)[:, 0].square().sum(0)
+    distance = anchor.start(pattern).whiten(from_truth.centre[:, None], pattern.parents)[0][:, 0].square().sum(0)
     # Where the anchor's climb merely stalled far below, as on a vague prior's wilder draws, no start does better.
     is_rival = from_truth.log_prob - anchor.log_prob < 100
     return float(((distance > 9 + len(board)) & is_rival).double().mean())
@@ -159,9 +149,7 @@ def stray_share(posterior: Posterior, designs: Designs) -> float:
 
 def _fingerprint(designs: Designs) -> str:
     compilation = designs.runtime.compilation
-    digest = hashlib.sha256(
-        f"{compilation.source.text} {compilation.mode} {sorted(compilation.given)}".encode()
-    )
+    digest = hashlib.sha256(f"{compilation.source.text} {compilation.mode} {sorted(compilation.given)}".encode())
     for array in (
         *(compilation.given[name] for name in sorted(compilation.given)),
         *(g.data.cpu().numpy() for g in designs.groups),

@@ -29,9 +29,7 @@ def summarise(values: Tensor, shares: Tensor) -> Tensor:
     shares = shares.T.contiguous()[:, None]
     values = values.permute(2, 0, 1).contiguous()
     values = torch.where(shares > 0, values, math.inf)  # a draw without weight may hold anything
-    order = (
-        torch.from_numpy(np.argsort(values.numpy())) if values.is_cpu else values.argsort()
-    )  # NumPy's uses SIMD
+    order = torch.from_numpy(np.argsort(values.numpy())) if values.is_cpu else values.argsort()  # NumPy's uses SIMD
     cumulative = shares.expand_as(values).gather(-1, order).cumsum_(-1)
     places = torch.searchsorted(cumulative, values.new_tensor(_LEVELS).repeat(*values.shape[:2], 1))
     quantiles = values.gather(-1, order.gather(-1, places.clamp(max=values.shape[-1] - 1)))
@@ -59,13 +57,9 @@ class Answers:
             for size in (data.groups[0].labels if data.groups else ())
         }
         self._labelled = {
-            (x.name, x.axis): x.size
-            for x in lengths
-            if x.size in self.labels and (x.factor, x.offset) == (1, 0)
+            (x.name, x.axis): x.size for x in lengths if x.size in self.labels and (x.factor, x.offset) == (1, 0)
         }
-        programs = [runtime.at(extent).program for extent in {group.extent for group in data.groups}] or [
-            example
-        ]
+        programs = [runtime.at(extent).program for extent in {group.extent for group in data.groups}] or [example]
         self.axes: dict[str, list[Sequence[object]]] = {}
         for name in example.results:
             longest = np.max([program.variables[name].shape for program in programs], axis=0).astype(int)
@@ -77,16 +71,12 @@ class Answers:
             raise SccnfError(
                 f"the draws would take {count * 8 / 2**30:.0f} GiB, and the limit is 8: split the table, or do without them"
             )
-        self.estimates = {
-            name: np.full((rows, *shape, len(STATISTICS)), np.nan) for name, shape in shapes.items()
-        }
+        self.estimates = {name: np.full((rows, *shape, len(STATISTICS)), np.nan) for name, shape in shapes.items()}
         self.draws = {name: np.full((rows, draws, *shape), np.nan) for name, shape in shapes.items() if draws}
 
     def note(self, rows: Array, **columns: Any) -> None:
         for name, values in columns.items():
-            (self.text | self.numbers)[name][rows] = (
-                values.cpu().numpy() if isinstance(values, Tensor) else values
-            )
+            (self.text | self.numbers)[name][rows] = values.cpu().numpy() if isinstance(values, Tensor) else values
 
     def fill(
         self, rows: Array, labels: Labels, values: Mapping[str, Tensor], shares: Tensor, chosen: Tensor | None
@@ -116,8 +106,7 @@ class Answers:
         columns["atypical"] = pd.array(self.numbers["atypical"], "boolean")
         for name, estimates in self.estimates.items():
             elements = [
-                f"{name}[{','.join(map(str, index))}]" if index else name
-                for index in product(*self.axes[name])
+                f"{name}[{','.join(map(str, index))}]" if index else name for index in product(*self.axes[name])
             ]
             names = [f"{element}.{statistic}" for element in elements for statistic in STATISTICS]
             columns |= zip(names, estimates.reshape(len(estimates), len(names)).T, strict=True)

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
 from sccnf.guide.start import Start
-from sccnf.inference.target import Target, in_pieces
+from sccnf.inference.target import Target
 from sccnf.runtime import prior
+from sccnf.runtime.pieces import in_pieces
 
 
 class Chart(Protocol):
@@ -31,14 +31,13 @@ class Whitened:
     parents: list[Tensor]  # of each level, then of all nodes
 
     def __getitem__(self, sets: Tensor) -> "Whitened":
-        start = Start(*(x[..., sets] for x in (self.start.offset, self.start.slopes, self.start.scale)))
-        return Whitened(start, self.levels, self.parents)
+        return Whitened(self.start.select(sets, self.start.offset.shape[-1]), self.levels, self.parents)
 
     def to_latents(self, x: Tensor, target: Target) -> Tensor:
         return self.start.colour(x, self.levels, self.parents)
 
     def from_latents(self, u: Tensor, target: Target) -> tuple[Tensor, Tensor]:
-        return self.start.whiten(u, self.parents[-1]), self.start.log_scale().expand(u.shape[1:])
+        return self.start.whiten(u, self.parents[-1])
 
 
 class NonCentred:
@@ -64,8 +63,7 @@ class FlowNoise:
         return target.from_noise(x)[0]
 
     def from_latents(self, u: Tensor, target: Target) -> tuple[Tensor, Tensor]:
-        x, log_det = target.to_noise(u)
-        return x, log_det
+        return target.to_noise(u)
 
 
 def moments(x: Tensor, shares: Tensor, is_dense: bool) -> tuple[Tensor, Tensor]:

@@ -31,8 +31,8 @@ def as_text(summary: "pd.DataFrame") -> str:
             columns=list(STATISTICS),
         )
         return f"{heading}\n{table.to_string(max_rows=_MOST_ESTIMATES, float_format='{:.4g}'.format)}"
-    shown = summary[
-        ["id", "verdict", "method", "ess", *(f"{name}.mean" for name in names[:_MOST_COLUMNS])]
-    ].head(_MOST_ROWS)
+    shown = summary[["id", "verdict", "method", "ess", *(f"{name}.mean" for name in names[:_MOST_COLUMNS])]].head(
+        _MOST_ROWS
+    )
     text = shown.to_string(index=False, float_format="{:.4g}".format, na_rep="")
     return f"{text}\nshowing {len(shown)} of {len(summary):,} rows and {shown.shape[1]} of {summary.shape[1]} columns"

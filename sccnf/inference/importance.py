@@ -1,7 +1,7 @@
 """Drawing from a proposal until the weights are good enough, or plainly never will be."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, Self
 
@@ -62,9 +62,7 @@ class FlowProposal:
 
     def draw(self, start: int, stop: int) -> tuple[Tensor, Tensor]:
         nodes = self.target.nodes
-        noise, log_density = self.noise.read(
-            self.target.keys, nodes * self.target.posterior.flow.copies, start, stop
-        )
+        noise, log_density = self.noise.read(self.target.keys, nodes * self.target.posterior.flow.copies, start, stop)
         u, log_det = _apart_if_stiff(self.target, noise, forwards=True)
         return u[:nodes], log_density - log_det - log_normal(u[nodes:])
 
@@ -75,7 +73,7 @@ class FlowProposal:
         return log_normal(noise) - log_det - log_normal(augmented[len(u) :])
 
 
-def _apart_if_stiff(target: Target, x: Tensor, forwards: bool) -> list[Tensor]:
+def _apart_if_stiff(target: Target, x: Tensor, forwards: bool) -> Sequence[Tensor]:
     """An ODE flow's rows share their steps, so a data set that defeats the solver is split off."""
     try:
         return target.from_noise(x) if forwards else target.to_noise(x)

@@ -12,15 +12,16 @@ from sccnf.inference.mixture import Mixture, adapt, pilot_draws
 from sccnf.inference.modes import Modes, loses_mass
 from sccnf.inference.noise import Noise
 from sccnf.inference.search import find_modes
-from sccnf.inference.target import Target, sets_at_once
+from sccnf.inference.target import Target
+from sccnf.runtime.pieces import sets_at_once
 
 # The most draws, as multiples of what a perfect proposal would need.
 FLOW_BUDGET, ADAPTED_BUDGET = 16, 64
 
-_IMPOSSIBLE = "no value of the latents was found under which these data are possible: check the data against the model's supports"
-_UNSOLVED = "the ODE solver gave up on too many plausible draws: the system is too stiff there; rescale it or narrow the priors"
-_TOO_MANY_MODES = "the posterior has more separate modes than can be weighed: more data or narrower priors would single some out"
-_TOO_HARD = "even tempered SMC fell short of the effective sample size: train the guide longer with --data, ask for a lower --ess, or reparameterise"
+_IMPOSSIBLE = "no value of the latents was found under which these data are possible: check them against the model"
+_UNSOLVED = "the ODE is too stiff to solve for many plausible draws: rescale it, or narrow the priors"
+_TOO_MANY_MODES = "the posterior has more modes than can be weighed: more data or narrower priors would single some out"
+_TOO_HARD = "even tempered SMC fell short: train the guide longer with --data, ask for a lower --ess, or reparameterise"
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,7 @@ class Ladder:
                 yield Outcome(sample[sample.passed], "flow")
             waiting.append(sample if search_all else sample[~sample.passed])
             seeds.append(
-                waiting[-1].u.take_along_dim(
-                    waiting[-1].weights.shares.nan_to_num(0).argmax(0)[None, None], 1
-                )
+                waiting[-1].u.take_along_dim(waiting[-1].weights.shares.nan_to_num(0).argmax(0)[None, None], 1)
             )
         if not len(sets := torch.cat([sample.sets for sample in waiting])):
             return
@@ -78,9 +77,7 @@ class Ladder:
         for part in rest.split(sets_at_once(held, sets.device)) if len(rest) else ():
             for outcome in self._refine(target[sets[part]], modes[part]):
                 sample = outcome.sample
-                placed = Sample(
-                    sets[part][sample.sets], sample.u, sample.weights, sample.passed, sample.unsolved
-                )
+                placed = Sample(sets[part][sample.sets], sample.u, sample.weights, sample.passed, sample.unsolved)
                 yield Outcome(placed, outcome.method, outcome.reasons)
 
     def _refine(self, target: Target, modes: Modes) -> Iterator[Outcome]:
@@ -96,9 +93,7 @@ class Ladder:
         rest = torch.cat(failed)
         held = 16 * smc.particles(self.ess) * target.nodes
         for part in (
-            rest.split(
-                min(4, sets_at_once(held, rest.device)) if rest.is_cpu else sets_at_once(held, rest.device)
-            )
+            rest.split(min(4, sets_at_once(held, rest.device)) if rest.is_cpu else sets_at_once(held, rest.device))
             if len(rest)
             else ()
         ):
@@ -123,6 +118,4 @@ def _settled(sample: Sample, method: str, reason: str) -> Iterator[Outcome]:
     if sample.passed.any():
         yield Outcome(sample[sample.passed], method)
     if len((failed := sample[~sample.passed]).sets):
-        yield Outcome(
-            failed, method, [_UNSOLVED if unsolved else reason for unsolved in failed.unsolved.tolist()]
-        )
+        yield Outcome(failed, method, [_UNSOLVED if unsolved else reason for unsolved in failed.unsolved.tolist()])

@@ -11,9 +11,10 @@ from sccnf.guide.staged import Staged
 from sccnf.guide.start import Start
 from sccnf.inference.charts import Chart, FlowNoise, NonCentred, Whitened, moments
 from sccnf.inference.modes import Modes
-from sccnf.inference.target import Target, in_pieces
+from sccnf.inference.target import Target
 from sccnf.inference.weights import effective_size, resample, temper
 from sccnf.runtime.kernel import log_gamma_draws
+from sccnf.runtime.pieces import in_pieces
 from sccnf.runtime.prior import is_hierarchical
 
 MOST_DENSE = 48  # dimensions; beyond, covariances are diagonal in each chart
@@ -49,11 +50,7 @@ class Components:
     @cached_property
     def _inverse_root(self) -> Tensor:
         identity = torch.eye(self.root.shape[-1], dtype=self.root.dtype, device=self.root.device)
-        return (
-            torch.linalg.solve_triangular(self.root, identity, upper=False)
-            if self.is_dense
-            else 1 / self.root
-        )
+        return torch.linalg.solve_triangular(self.root, identity, upper=False) if self.is_dense else 1 / self.root
 
     def log_densities(self, x: Tensor) -> Tensor:
         """From (dimensions, draws, sets) to (sets, components, draws)."""
@@ -67,14 +64,8 @@ class Components:
             standard = (by_set[:, None] - self.mean) * self._inverse_root
         distances = (standard * standard).sum(2)
         diagonal = self.root.diagonal(0, -2, -1) if self.is_dense else self.root[..., 0]
-        constant = (
-            ((degrees + size) / 2).lgamma() - (degrees / 2).lgamma() - size / 2 * (degrees * math.pi).log()
-        )
-        return (
-            constant
-            - diagonal.log().sum(-1, keepdim=True)
-            - (degrees + size) / 2 * (distances / degrees).log1p()
-        )
+        constant = ((degrees + size) / 2).lgamma() - (degrees / 2).lgamma() - size / 2 * (degrees * math.pi).log()
+        return constant - diagonal.log().sum(-1, keepdim=True) - (degrees + size) / 2 * (distances / degrees).log1p()
 
     def draw(self, chosen: Tensor) -> Tensor:
         """From the ``chosen`` components, (sets, draws)."""
@@ -95,15 +86,11 @@ class Components:
         mean, covariance = moments(x.permute(2, 0, 1), shares, self.is_dense)
         trust = count / (count + 4 + size * (2 if self.is_dense else 4))
         trust[:, 0] = 0
-        covariance = torch.lerp(
-            self.root @ self.root.mT if self.is_dense else self.root.square(), covariance, trust
-        )
+        covariance = torch.lerp(self.root @ self.root.mT if self.is_dense else self.root.square(), covariance, trust)
         root = _root(covariance)
         usable = (root.isfinite().all((-2, -1), keepdim=True)) & mean.isfinite().all(-2, keepdim=True)
         mean = torch.lerp(self.mean, mean, (count / (count + 2 + size * (not self.is_dense))) * (trust > 0))
-        return replace(
-            self, mean=torch.where(usable, mean, self.mean), root=torch.where(usable, root, self.root)
-        )
+        return replace(self, mean=torch.where(usable, mean, self.mean), root=torch.where(usable, root, self.root))
 
 
 def _root(covariance: Tensor) -> Tensor:
@@ -126,9 +113,7 @@ class Mixture:
 
     def without_flow(self) -> "Mixture":
         parts = tuple(part for part in self.parts if not isinstance(part.chart, FlowNoise))
-        return Mixture(
-            self.target, parts, self.log_shares[:, : sum(x.mean.shape[1] for x in parts)].log_softmax(1)
-        )
+        return Mixture(self.target, parts, self.log_shares[:, : sum(x.mean.shape[1] for x in parts)].log_softmax(1))
 
     @property
     def elements(self) -> int:
@@ -159,9 +144,7 @@ class Mixture:
         coordinates, terms = self._by_component(u)
         claimed = terms.softmax(1) * shares.nan_to_num(0).T[:, None]
         by_part = claimed.split([part.mean.shape[1] for part in self.parts], 1)
-        parts = tuple(
-            part.refitted(x, own) for part, x, own in zip(self.parts, coordinates, by_part, strict=True)
-        )
+        parts = tuple(part.refitted(x, own) for part, x, own in zip(self.parts, coordinates, by_part, strict=True))
         totals = claimed.sum(-1) + 0.3 * self.log_shares.exp()
         return Mixture(self.target, parts, _defended(totals))
 
@@ -208,9 +191,7 @@ def _at_modes(target: Target, modes: Modes) -> Mixture:
         )
     else:
         none = torch.zeros(size, 0, dtype=torch.int64, device=identity.device)
-        start = Start(
-            context.centre.expand(-1, sets), modes.slopes[:, :0, 0], context.spread.expand(-1, sets)
-        )
+        start = Start(context.centre.expand(-1, sets), modes.slopes[:, :0, 0], context.spread.expand(-1, sets))
         chart, count = Whitened(start, (slice(0, size),), [none, none]), 0
 
     def placed(centres: Tensor, axes: Tensor) -> tuple[Tensor, Tensor]:
@@ -279,9 +260,9 @@ def _with_helpers(mixture: Mixture, u: Tensor, shares: Tensor) -> Mixture:
     first, *rest = mixture.parts
     if not first.is_dense and mixture.target.nodes > 1:
         return mixture
-    x = first.chart.from_latents(u.take_along_dim(resample(shares, _HELPERS)[None], 1), mixture.target)[
-        0
-    ].nan_to_num(0, 0, 0)
+    x = first.chart.from_latents(u.take_along_dim(resample(shares, _HELPERS)[None], 1), mixture.target)[0].nan_to_num(
+        0, 0, 0
+    )
     owners = 1 + first.log_densities(x)[:, 1:].argmax(1)
     root = 0.7 * first.root.take_along_dim(owners[..., None, None], 1)
     grown = Components(

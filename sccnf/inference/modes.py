@@ -78,14 +78,12 @@ def distinct(curvature: Curvature, new: Modes, known: Modes | None) -> tuple[Mod
     """Merge climbs that ended together. Also counts the new ones that ended alone."""
     fresh = len(new.log_prob)
     if known is not None:
-        new = Modes(
-            *(torch.cat(pair, -2) for pair in zip(vars(new).values(), vars(known).values(), strict=True))
-        )
+        new = Modes(*(torch.cat(pair, -2) for pair in zip(vars(new).values(), vars(known).values(), strict=True)))
     count, sets = new.log_prob.shape
     exists, start = new.log_prob.isfinite(), new.as_anchor().start(curvature.pattern)
     near = []
     for centres in new.centre.split(max(1, 2_000_000 // (new.slopes.numel() + new.centre.numel())), 1):
-        distances = start.whiten(centres.repeat(1, 1, count), curvature.pattern.parents).square().sum(0)
+        distances = start.whiten(centres.repeat(1, 1, count), curvature.pattern.parents)[0].square().sum(0)
         near.append(distances.view(-1, count, sets) < 1 + 0.1 * len(centres))
     is_near = torch.cat(near) & exists
     lonely = (exists & (is_near.sum(1) <= 1))[:fresh].sum(0)

@@ -22,9 +22,7 @@ _KEPT_PAGES = 4
 
 
 def keys_of(ids: Sequence[str], device: torch.device) -> Tensor:
-    keys = torch.tensor(
-        [zlib.crc32(text.encode(errors="replace")) for text in ids], dtype=torch.int64, device=device
-    )
+    keys = torch.tensor([zlib.crc32(text.encode(errors="replace")) for text in ids], dtype=torch.int64, device=device)
     return (keys * 0x2C1B3C6D) >> 24  # similar ids have similar checksums
 
 
@@ -38,9 +36,7 @@ class Noise:
         length, parts = min(_LONGEST_PAGE, max(1024, _PAGE_ELEMENTS // max(1, dimensions))), []
         for page in range(start // length, -(-stop // length)):
             noise, log_density = self._page(page, dimensions, length, keys.device)
-            draws = torch.arange(
-                max(start, page * length), min(stop, (page + 1) * length), device=keys.device
-            )
+            draws = torch.arange(max(start, page * length), min(stop, (page + 1) * length), device=keys.device)
             places = (draws[:, None] + keys) % length
             parts.append((noise[:, places], log_density[places]))
         return torch.cat([part[0] for part in parts], 1), torch.cat([part[1] for part in parts])

@@ -18,9 +18,10 @@ from sccnf.inference.answers import Answers
 from sccnf.inference.importance import FlowProposal, first_draws
 from sccnf.inference.ladder import Ladder, Outcome
 from sccnf.inference.noise import Noise, keys_of
-from sccnf.inference.target import Target, in_pieces, sets_at_once
+from sccnf.inference.target import Target
 from sccnf.inference.weights import resample, weigh
 from sccnf.runtime.binding import Binder, DataSets, Group
+from sccnf.runtime.pieces import sets_at_once
 
 _FEWEST_AUDITED, _AUDITED_SHARE = 64, 0.002
 _HIGHEST_ESS = 1_000_000
@@ -148,15 +149,8 @@ def _fill(answers: Answers, rows: Array, group: Group, target: Target, u: Tensor
     instance, names = target.instance, target.instance.program.results
     size = sum(instance.program.variables[name].size for name in names)
     for part in torch.arange(len(rows)).split(sets_at_once(4 * size * len(shares), u.device)):
-        data = target.data[:, part]
-        arrays = in_pieces(
-            lambda piece, data=data: list(instance.results(piece, data).values()),
-            u[..., part],
-            instance.elements // 4,
-        )  # type: ignore[misc]
+        values = target[part].results(u[..., part])
         chosen = None
         if answers.kept_draws:
             chosen = resample(shares[:, part], answers.kept_draws)[torch.randperm(answers.kept_draws)]
-        answers.fill(
-            rows[part.numpy()], group.labels, dict(zip(names, arrays, strict=True)), shares[:, part], chosen
-        )
+        answers.fill(rows[part.numpy()], group.labels, values, shares[:, part], chosen)

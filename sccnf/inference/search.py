@@ -42,9 +42,7 @@ def find_modes(target: Target, best_draws: Tensor) -> tuple[Modes, Tensor]:
         )
         return Modes(best_draws, variances, best_draws[:, None][:, :0], nothing), is_unfinished
 
-    points = target.posterior.preparation.starting_points[board.families, :2, None].expand(
-        -1, -1, len(target)
-    )
+    points = target.posterior.preparation.starting_points[board.families, :2, None].expand(-1, -1, len(target))
     found: Modes | None = None
     active = torch.arange(len(target), device=spread.device)
     for starts, candidates in _ROUNDS:
@@ -52,11 +50,7 @@ def find_modes(target: Target, best_draws: Tensor) -> tuple[Modes, Tensor]:
             break
         part, known = target[active], found and found[active]
         starts = max(starts, _FREE_CLIMBS // len(part)) if instance.work < _LITTLE_WORK else starts
-        u = (
-            _spread_out(part, starts, candidates)
-            if known is None
-            else _varied(part, known, starts, candidates)
-        )
+        u = _spread_out(part, starts, candidates) if known is None else _varied(part, known, starts, candidates)
         u = u if found else torch.cat([best_draws, points, u], 1)
         merged, lonely = distinct(board.curvature, _climb(part, u, _ITERATIONS), known)
         has_several = (merged.log_prob.isfinite().sum(0) > 1) & (found is None)
@@ -85,9 +79,7 @@ def _spread_out(target: Target, starts: int, candidates: int) -> Tensor:
 def _varied(target: Target, known: Modes, starts: int, candidates: int, always: int | None = None) -> Tensor:
     """Each start is the best of a known mode with some coordinates, among them ``always``, drawn anew."""
     chosen = []
-    for count in map(
-        len, torch.arange(starts).split(max(1, 2_000_000 // (candidates * len(target) * target.nodes)))
-    ):
+    for count in map(len, torch.arange(starts).split(max(1, 2_000_000 // (candidates * len(target) * target.nodes)))):
         u = draw_prior(target.instance, target.data, count * candidates).unflatten(1, (count, candidates))
         parents = resample(known.log_mass.nan_to_num(neginf=-1e300).mul(0.3).softmax(0), count)
         is_kept = torch.rand_like(u[:, :, :1]) > torch.rand_like(u[:1, :, :1]).clamp(min=1.5 / target.nodes)
@@ -119,9 +111,7 @@ def _scan_until_settled(target: Target, modes: Modes) -> tuple[Modes, bool]:
         ends = _climb(target, _varied(target, modes, starts, _SCAN_CANDIDATES, node), _SCAN_ITERATIONS)
         ends = ends.take(ends.centre[node].argsort(0))
         width = ends.variances[node].sqrt()
-        gaps = ends.centre[node].diff(dim=0, prepend=ends.centre[node, :1]) > torch.minimum(
-            width, width.roll(1, 0)
-        )
+        gaps = ends.centre[node].diff(dim=0, prepend=ends.centre[node, :1]) > torch.minimum(width, width.roll(1, 0))
         cluster, heights = gaps.cumsum(0), ends.log_prob
         tops = torch.full_like(heights, -math.inf).scatter_reduce(0, cluster, heights, "amax")
         best = heights.masked_fill(heights < tops.gather(0, cluster), -math.inf).topk(_SCAN_CLIMBS, 0).indices
@@ -135,9 +125,7 @@ def _scan_until_settled(target: Target, modes: Modes) -> tuple[Modes, bool]:
 def _climb(target: Target, u: Tensor, iterations: int) -> Modes:
     curvature, flat = target.context.board.curvature, u.flatten(1)
     anchors = [
-        find_anchor(
-            curvature, target.data[:, part % len(target)], flat[:, part], target.context.spread, iterations
-        )
+        find_anchor(curvature, target.data[:, part % len(target)], flat[:, part], target.context.spread, iterations)
         for part in torch.arange(flat.shape[1], device=u.device).split(sets_at_once(curvature))
     ]
     parts = zip(*((x.centre, x.factor.variances, x.factor.slopes, x.log_prob) for x in anchors), strict=True)

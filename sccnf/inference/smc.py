@@ -13,8 +13,8 @@ from torch import Tensor
 from sccnf.inference.charts import Chart, moments
 from sccnf.inference.importance import Sample
 from sccnf.inference.mixture import MOST_DENSE, Mixture
-from sccnf.inference.target import in_pieces
 from sccnf.inference.weights import Weights, effective_size, resample, temper, weigh
+from sccnf.runtime.pieces import in_pieces
 
 _ISLANDS, _FEWEST_PER_ISLAND = 32, 48
 _MOST_RUNS, _MOST_STAGES = 3, 60
@@ -43,9 +43,7 @@ class _Run:
 def run_smc(reference: Mixture, ess: int) -> Sample:
     """Anneal from ``reference`` to the posterior, with more islands while that may reach the ``ess``."""
     runs: list[_Run] = []
-    gradient = (
-        particles(ess) * (reference.target.instance.work + reference.elements) * _LEAPS * len(reference.parts)
-    )
+    gradient = particles(ess) * (reference.target.instance.work + reference.elements) * _LEAPS * len(reference.parts)
     stages = min(_MOST_STAGES, int(_MOST_WORK / (gradient * _MOVES)))
     while True:
         runs += [_anneal(reference, particles(ess), stages) for _ in range(max(1, len(runs)))]
@@ -75,9 +73,7 @@ def _pooled(runs: list[_Run], ess: int) -> Sample:
     unsolved = torch.stack([run.unsolved for run in runs]).any(0)
     k_hat = torch.stack([run.k_hat for run in runs]).mean(0)
     weights = Weights(shares, size, k_hat, log_evidence.logsumexp(0) - math.log(islands))
-    return Sample(
-        torch.arange(sets, device=u.device), u.flatten(1, 2), weights, (size >= ess) & ~unsolved, unsolved
-    )
+    return Sample(torch.arange(sets, device=u.device), u.flatten(1, 2), weights, (size >= ess) & ~unsolved, unsolved)
 
 
 def _anneal(reference: Mixture, count: int, stages: int) -> _Run:
@@ -91,9 +87,7 @@ def _anneal(reference: Mixture, count: int, stages: int) -> _Run:
     movers = [_Mover(reference, part.chart) for part in reference.parts]
     for _ in range(stages if is_alive.any() else 0):
         is_rising = power < 1
-        rise = temper(
-            log_ratio, _KEPT_EFFICIENCY * log_ratio.isfinite().sum(0), (1 - power).clamp(min=1e-300)
-        )
+        rise = temper(log_ratio, _KEPT_EFFICIENCY * log_ratio.isfinite().sum(0), (1 - power).clamp(min=1e-300))
         power = torch.where(rise >= 1 - power, 1.0, power + rise)
         log_weights = rise * log_ratio
         k_hat = torch.where(is_rising, weigh(log_weights).k_hat, k_hat)
@@ -116,9 +110,7 @@ def _hop(reference: Mixture, u: Tensor, log_ratio: Tensor, power: Tensor) -> tup
     """An independence move, which lets a particle change modes."""
     new_u, log_reference = reference.draw(0, u.shape[1])
     new_log_ratio = reference.target.log_joint(new_u) - log_reference
-    accepted = new_log_ratio.isfinite() & (
-        torch.rand_like(log_ratio).log() < power * (new_log_ratio - log_ratio)
-    )
+    accepted = new_log_ratio.isfinite() & (torch.rand_like(log_ratio).log() < power * (new_log_ratio - log_ratio))
     return torch.where(accepted, new_u, u), torch.where(accepted, new_log_ratio, log_ratio)
 
 
@@ -127,9 +119,7 @@ class _Mover:
 
     def __init__(self, reference: Mixture, chart: Chart) -> None:
         self.reference, self.chart, self.target = reference, chart, reference.target
-        self.log_step = torch.full_like(
-            reference.log_shares[:, 0], math.log(0.6) - math.log(self.target.nodes) / 4
-        )
+        self.log_step = torch.full_like(reference.log_shares[:, 0], math.log(0.6) - math.log(self.target.nodes) / 4)
 
     def move(self, u: Tensor, power: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
         """The new particles, and their log ratio of posterior to reference."""
@@ -171,17 +161,9 @@ class _Mover:
             with torch.enable_grad():
                 x = x.detach().requires_grad_()
                 u = self.chart.to_latents(x, self.target)
-                log_joint = self.target.instance.log_joint(u, self.target.data).nan_to_num(
-                    -math.inf, neginf=-math.inf
-                )
-                log_reference = (
-                    self.reference.log_density(u) if (power < 1).any() else torch.zeros_like(log_joint)
-                )
-                energy = (
-                    power * log_joint
-                    + (1 - power) * log_reference
-                    + self.chart.from_latents(u, self.target)[1]
-                )
+                log_joint = self.target.instance.log_joint(u, self.target.data).nan_to_num(-math.inf, neginf=-math.inf)
+                log_reference = self.reference.log_density(u) if (power < 1).any() else torch.zeros_like(log_joint)
+                energy = power * log_joint + (1 - power) * log_reference + self.chart.from_latents(u, self.target)[1]
                 (gradient,) = torch.autograd.grad(energy, x, torch.ones_like(energy))
             return [
                 energy.detach(),

@@ -1,6 +1,5 @@
 """Binding a user's arrays to a model: sizes, groups, shapes and supports."""
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -67,11 +66,11 @@ class Binder(Extents):
         instance = self.runtime.at(extent)
         program, count = instance.program, len(block.rows)
         check_shapes({name: x.shape[1:] for name, x in block.arrays.items()}, instance)
-        for name, value in {**program.constants, **program.sizes}.items():
+        for name, value in {**program.constants, **{k: np.array(x) for k, x in program.sizes.items()}}.items():
             for k, *index in (
                 np.argwhere(~np.isclose(block.arrays[name], value, 1e-9, 0)) if name in block.arrays else ()
             ):
-                given, expected = block.arrays[name][(k, *index)], np.asarray(value)[tuple(index)]
+                given, expected = block.arrays[name][(k, *index)], value[tuple(index)]
                 reason = f"{element_name(name, tuple(index))} is {given:g} in the data, but {expected:g} in the model"
                 faults.setdefault(int(block.rows[k]), reason)
 
@@ -79,8 +78,7 @@ class Binder(Extents):
             names = {site.name for site in instance.graph.data.sites}
             shapes = {name: (count, *program.variables[name].shape) for name in names}
             tensors = {
-                name: torch.tensor(arrays.get(name, np.full(shape, absent))).double()
-                for name, shape in shapes.items()
+                name: torch.tensor(arrays.get(name, np.full(shape, absent))).double() for name, shape in shapes.items()
             }
             return flatten(instance.graph.data, tensors, count).to(self.runtime.device)
 
@@ -99,15 +97,13 @@ def check_shapes(shapes: Mapping[str, Shape], instance: Instance) -> None:
     program = instance.program
     expected = array_shapes(program) | {name: value.shape for name, value in program.constants.items()}
     for name, shape in shapes.items():
-        if tuple(shape) != expected.get(name, ()) and (math.prod(shape) or math.prod(expected[name])):
+        if tuple(shape) != expected.get(name, ()) and not (0 in shape and 0 in expected[name]):
             at = (
                 " at " + ", ".join(f"{size} = {value}" for size, value in program.sizes.items())
                 if program.sizes
                 else ""
             )
-            raise SccnfError(
-                f"{name} has {show(tuple(shape))}, but the model{at} needs {show(expected[name])}"
-            )
+            raise SccnfError(f"{name} has {show(tuple(shape))}, but the model{at} needs {show(expected[name])}")
 
 
 def site_values(site: Site, array: Tensor) -> Tensor:
@@ -126,8 +122,6 @@ def _merged(groups: Sequence[Group]) -> list[Group]:
     for group in groups:
         alike[group.extent, tuple(group.labels.items()), group.is_observed].append(group)
     return [
-        replace(
-            parts[0], rows=np.concatenate([x.rows for x in parts]), data=torch.cat([x.data for x in parts], 1)
-        )
+        replace(parts[0], rows=np.concatenate([x.rows for x in parts]), data=torch.cat([x.data for x in parts], 1))
         for parts in alike.values()
     ]

@@ -7,7 +7,7 @@ autograd graph, and passes through ODE solvers and branches alike.
 
 import math
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cached_property, reduce
 
 import numpy as np
 import torch
@@ -35,12 +35,14 @@ class Layout:
 
 @dataclass(frozen=True)
 class Spread:
-    """A latent site whose scale depends on other latents: its residuals' and log scale's derivatives."""
+    """A latent site whose scale depends on other latents: the derivatives of its standardised
+    residuals and log scale, then that scale and how far each value is from its location."""
 
     layout: Layout
     residual: Tensor
     log_scale: Tensor
     scale: Tensor
+    offset: Tensor
 
 
 @dataclass(frozen=True)
@@ -57,11 +59,11 @@ class Curvature:
     def __init__(self, instance: Instance) -> None:
         mask, tensor = instance.mask, instance.store.tensor
         if mask.listed_data is not None:  # only a faithful or a full mask holds every factor
-            nodes = range(len(mask))
+            order = range(len(mask))
             mask = replace(
                 mask,
-                levels=tuple(slice(k, k + 1) for k in nodes),
-                parents=tuple(tuple(nodes[:k][::-1]) for k in nodes),
+                levels=tuple(slice(k, k + 1) for k in order),
+                parents=tuple(tuple(order[:k][::-1]) for k in order),
             )
         self.instance, self.pattern = instance, Pattern(mask, instance.store)
         colours = colour(mask.parents)
@@ -73,13 +75,9 @@ class Curvature:
             nodes = padded([scope.tolist() if (scope >= 0).all() else [] for scope in scopes], len(mask))
             if nodes.size:
                 shades = np.append(colours, 0)[nodes]
-                self._layouts[site] = Layout(
-                    tensor(nodes), tensor(shades), tensor(self.pattern.entries(nodes))
-                )
+                self._layouts[site] = Layout(tensor(nodes), tensor(shades), tensor(self.pattern.entries(nodes)))
         #: About how many numbers one data set takes, by which batches are sized.
-        self.elements = instance.elements * (1 + self.colours) + sum(
-            x.entries.numel() for x in self._layouts.values()
-        )
+        self.elements = instance.elements * (1 + self.colours) + sum(x.entries.numel() for x in self._layouts.values())
 
     @staticmethod
     def is_affordable(instance: Instance) -> bool:
@@ -90,10 +88,13 @@ class Curvature:
         pairs = sum(width**2 for width in widths) + sum(len(x) * max(map(len, x)) ** 2 for x in scopes)
         return instance.program.has_density and len(mask) > 0 and pairs <= _MOST_PAIRS
 
-    def has_scales(self, u: Tensor, data: Tensor) -> bool:
-        """Whether the scale of some latent's prior is itself latent, as in a funnel. Any point will do."""
-        spreads = self.at(u, data, torch.full_like(u, 1e-3), torch.ones_like(u)).spreads
-        return bool(spreads)
+    @cached_property
+    def has_scales(self) -> bool:
+        """Whether the scale of some latent's prior is itself latent, as in a funnel. Any point shows that."""
+        u, data = (
+            self.instance.store.tensor(np.ones((len(x), 1))) for x in (self.instance.mask, self.instance.graph.data)
+        )
+        return bool(self.at(u, data, u * 1e-3, u).spreads)
 
     def at(self, u: Tensor, data: Tensor, steps: Tensor, prior_spread: Tensor) -> Local:
         """``u``, the finite-difference ``steps`` and each node's ``prior_spread`` are (nodes, sets)."""
@@ -124,16 +125,17 @@ class Curvature:
             add_at(gradient, layout.nodes.flatten(), derivative(summed).flatten(0, 2))
 
             own = None if site.is_data or site.is_discrete else self.instance.part(coordinates, site)
-            residual, log_scale, scale = _whitened_changes(site, term, own)
+            residual, log_scale, proxy = _whitened_changes(site, term, own)
             if residual is None and own is not None:  # a Gaussian as wide as the prior stands for it
                 residual = _change(self.instance.part(in_spreads, site)).reshape(
                     site.factors, -1, self.colours, u.shape[1]
                 )
             roots = [derivative(scores if residual is None else residual)]
-            if log_scale is not None:
+            if log_scale is not None and term.kernel is not None:
                 roots.append(derivative(log_scale))
-                if not site.is_data and scale is not None and len(layout.nodes) == site.factors:
-                    spreads[site] = Spread(layout, roots[0][:, 0], roots[1][:, 0], scale)
+                if own is not None and proxy is not None and len(layout.nodes) == site.factors:
+                    offset = (own - proxy[0])[..., 0, :].reshape(site.factors, -1)
+                    spreads[site] = Spread(layout, roots[0][:, 0], roots[1][:, 0], proxy[1][..., :1, :], offset)
                 roots[1] = roots[1] * math.sqrt(term.kernel.scale_information)
             add_at(
                 precision,
@@ -158,11 +160,11 @@ def _outer_products(root: Tensor) -> Tensor:
 
 def _whitened_changes(
     site: Site, term: Term, own: Tensor | None
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+) -> tuple[Tensor | None, Tensor | None, tuple[Tensor, Tensor] | None]:
     """Changes whose squares sum to the Fisher information, as (factors, parts, colours, sets).
 
-    Returns those of the standardised residual and of the log scale, and the scale itself. Without a
-    Gaussian proxy there are none, and the outer product of the scores has to do.
+    Returns those of the standardised residual and of the log scale, and the Gaussian proxy itself. Without
+    one there are none, and the outer product of the scores has to do.
     """
     kernel, batch = term.kernel, site.shape[: len(site.shape) - len(site.event)]
 
@@ -175,9 +177,7 @@ def _whitened_changes(
         offset = _change(-kernel.loc if own is None else own - kernel.loc).movedim(LAST, -1)[..., None]
         parts = [torch.linalg.solve_triangular(base, offset, upper=False)]
         if kernel.factor.shape[-4] > 1:
-            relative = torch.linalg.solve_triangular(
-                base, kernel.factor[..., 1:, :, :, :] - base, upper=False
-            )
+            relative = torch.linalg.solve_triangular(base, kernel.factor[..., 1:, :, :, :] - base, upper=False)
             parts.append((relative + relative.mT) * math.sqrt(0.5))
         shape = torch.broadcast_shapes(*(part.shape[:-2] for part in parts))
         joined = torch.cat([part.flatten(-2).expand(*shape, -1) for part in parts], -1)
@@ -189,4 +189,4 @@ def _whitened_changes(
     residual = by_factor(_change(-loc if own is None else own - loc) / scale[..., :1, :])
     if scale.shape[-2] == 1 or not kernel.scale_information:
         return residual, None, None
-    return residual, by_factor(_change(scale) / scale[..., :1, :]), scale[..., :1, :]
+    return residual, by_factor(_change(scale) / scale[..., :1, :]), proxy

@@ -25,16 +25,12 @@ class Designs:
         self.ranges = {size: program.ranges[size] for size in free_sizes(runtime.compilation, program)}
         inputs = [site for site in program.body.sites if site.role == "input"]
         lacking = [f"the input `{site.name}` has no distribution" for site in inputs if site.law is None]
-        lacking += [
-            f"the size `{size}` has no range" for size, covered in self.ranges.items() if covered is None
-        ]
+        lacking += [f"the size `{size}` has no range" for size, covered in self.ranges.items() if covered is None]
         if table is not None and not self.groups:
             row, reason = min(table.faults.items())
             raise SccnfError(f"no data set is valid; in the first, `{table.ids[row]}`, {reason}")
         if lacking and not self.groups:
-            raise SccnfError(
-                f"{lacking[0]}: give it one in the model, fix it with --set, or give a table with --data"
-            )
+            raise SccnfError(f"{lacking[0]}: give it one in the model, fix it with --set, or give a table with --data")
         # What the model states is covered besides the table, as far as it stands without the table.
         self._is_self_contained = not lacking
         self._states_anything = any(site.law for site in inputs) or any(self.ranges.values())
@@ -45,16 +41,13 @@ class Designs:
     def largest(self) -> Extent:
         extents = [group.extent for group in self.groups]
         if self._is_self_contained:
-            extents.append(
-                Extent(tuple((size, covered[1]) for size, covered in self.ranges.items() if covered))
-            )
+            extents.append(Extent(tuple((size, covered[1]) for size, covered in self.ranges.items() if covered)))
         return max(extents, key=lambda extent: sum(size for _, size in extent.sizes))
 
     def size_ranges(self) -> dict[str, tuple[int, int]]:
         """The smallest and largest value of each size among the designs."""
         seen = {
-            size: [*covered] if covered and self._is_self_contained else []
-            for size, covered in self.ranges.items()
+            size: [*covered] if covered and self._is_self_contained else [] for size, covered in self.ranges.items()
         }
         for group in self.groups:
             for size, value in group.extent.sizes:
@@ -62,18 +55,14 @@ class Designs:
         return {size: (min(values), max(values)) for size, values in seen.items()}
 
     def choose_group(self) -> Group:
-        return self.groups[
-            int(torch.tensor([float(len(group.rows)) for group in self.groups]).multinomial(1))
-        ]
+        return self.groups[int(torch.tensor([float(len(group.rows)) for group in self.groups]).multinomial(1))]
 
     def choose(self) -> tuple[Extent, Group | None]:
         """An extent, with the table's data sets of it unless the design is the model's own."""
         if self.groups and not (self._is_self_contained and self._states_anything and torch.rand(()) < 0.5):
             group = self.choose_group()
             return group.extent, group
-        sizes = [
-            (size, int(torch.randint(ends[0], ends[1] + 1, ()))) for size, ends in self.ranges.items() if ends
-        ]
+        sizes = [(size, int(torch.randint(ends[0], ends[1] + 1, ()))) for size, ends in self.ranges.items() if ends]
         return Extent(tuple(sizes)), None
 
     def group_at(self, extent: Extent) -> Group | None:
@@ -116,9 +105,7 @@ class Designs:
         ]
 
     def nothing_finite(self) -> SccnfError:
-        return SccnfError(
-            f"no simulation is finite, so there is nothing to train on: {self.describe_failures()[0]}"
-        )
+        return SccnfError(f"no simulation is finite, so there is nothing to train on: {self.describe_failures()[0]}")
 
     def warn_of_failures(self, consequence: str) -> None:
         for failure in self.describe_failures():

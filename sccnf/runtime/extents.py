@@ -24,9 +24,7 @@ class Extents:
             find_lengths(compilation, self.example),
             free_sizes(compilation, self.example),
         )
-        self.labelled = {
-            name: x.size for name, x in self.example.groupings.items() if name not in compilation.given
-        }
+        self.labelled = {name: x.size for name, x in self.example.groupings.items() if name not in compilation.given}
 
     def schema(self, *roles: str) -> Schema:
         """With the arrays of these roles required, and labels always."""
@@ -35,13 +33,9 @@ class Extents:
             *(name for name, found in program.roles.items() if found.intersection(roles)),
             *self.labelled,
         )
-        optional = [
-            name for name, found in program.roles.items() if "observed" in found and name not in required
-        ]
+        optional = [name for name, found in program.roles.items() if "observed" in found and name not in required]
         axes = {name: len(shapes[name]) for name in (*required, *optional)}
-        axes |= {name: value.ndim for name, value in program.constants.items()} | dict.fromkeys(
-            program.sizes, 0
-        )
+        axes |= {name: value.ndim for name, value in program.constants.items()} | dict.fromkeys(program.sizes, 0)
         return Schema(axes, required, frozenset(self.labelled), frozenset(program.variables))
 
     def first_in(self, data: Data) -> Extent:
@@ -67,9 +61,7 @@ class Extents:
         for size in set(self.labelled.values()):
             found = {label for name, own in self.labelled.items() if own == size for label in texts[name]}
             labels[size] = tuple(sorted(found, key=_natural_order))
-            expected = (
-                sizes.setdefault(size, len(found)) if size in self.free_sizes else self.example.sizes[size]
-            )
+            expected = sizes.setdefault(size, len(found)) if size in self.free_sizes else self.example.sizes[size]
             if expected != len(found):
                 raise SccnfError(f"{size} is {expected}, but the labels name {len(found)} groups")
         for name, size in self.labelled.items():
@@ -83,23 +75,15 @@ class Extents:
                 sizes.setdefault(length.size, max(0, found_size))
         for size in self.free_sizes:
             if size not in sizes:
-                raise SccnfError(
-                    f"nothing in the data gives the size {size}: add it there, or use --set {size}=..."
-                )
+                raise SccnfError(f"nothing in the data gives the size {size}: add it there, or use --set {size}=...")
         return Extent(tuple((size, sizes[size]) for size in self.free_sizes), tuple(groups)), labels
 
-    def _by_size(
-        self, block: Block, is_wide: bool, faults: dict[int, str]
-    ) -> Iterator[tuple[Block, dict[str, int]]]:
+    def _by_size(self, block: Block, is_wide: bool, faults: dict[int, str]) -> Iterator[tuple[Block, dict[str, int]]]:
         """Split a block where sizes or labels differ, and cut off the blanks that pad a wide table."""
-        stated: dict[str, Array] = {
-            size: block.arrays[size] for size in self.free_sizes if size in block.arrays
-        }
+        stated: dict[str, Array] = {size: block.arrays[size] for size in self.free_sizes if size in block.arrays}
         for size, values in stated.items():
-            for k in np.flatnonzero(~((values >= 0) & (values < 2**31) & (values == np.floor(values)))):
-                faults.setdefault(
-                    int(block.rows[k]), f"{size} is {values[k]:g}, but must be a whole number, 0 or more"
-                )
+            for k in np.flatnonzero(~((values >= 0) & (values < 2**31) & (values == np.floor(values)))).tolist():
+                faults.setdefault(int(block.rows[k]), f"{size} is {values[k]:g}, but must be a whole number, 0 or more")
         lengths = [length for length in self.lengths if length.name in block.arrays]
         for size in self.free_sizes:
             own = [length for length in lengths if length.size == size]
@@ -109,9 +93,7 @@ class Extents:
                 and size not in stated
                 and any("observed" not in self.example.roles.get(x.name, ()) for x in own)
             ):
-                needed = [
-                    -((x.offset - _filled_length(block.arrays[x.name], x.axis)) // x.factor) for x in own
-                ]
+                needed = [-((x.offset - _filled_length(block.arrays[x.name], x.axis)) // x.factor) for x in own]
                 stated[size] = np.max(needed, axis=0).clip(min=0)
 
         keys = zip(

@@ -37,9 +37,7 @@ def cholesky(matrix: Tensor) -> Tensor:
     """Of the last two axes; NaN for a matrix that is not symmetric and positive definite."""
     factor, failed = torch.linalg.cholesky_ex(matrix)
     spread = matrix.diagonal(0, -2, -1).abs().sqrt()
-    skewed = (
-        ((matrix - matrix.mT).abs() > 1e-6 * spread[..., None] * spread[..., None, :]).flatten(-2).any(-1)
-    )
+    skewed = ((matrix - matrix.mT).abs() > 1e-6 * spread[..., None] * spread[..., None, :]).flatten(-2).any(-1)
     return factor.masked_fill(((failed != 0) | skewed)[..., None, None], math.nan)
 
 
@@ -75,7 +73,7 @@ def _as_number(predicate: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda *operands: predicate(*operands).to(operands[0].dtype)
 
 
-_PREDICATES = {
+_PREDICATES: dict[str, Callable[..., Tensor]] = {
     "equal": torch.eq,
     "not_equal": torch.ne,
     "less": torch.lt,
@@ -115,9 +113,7 @@ KERNELS: dict[str, Callable[..., Tensor]] = {
     "matmul": _matmul,
     "cholesky": _on_matrices(cholesky),
     "inv": _on_matrices(_inverse),
-    "expm": _on_matrices(
-        lambda x: torch.linalg.matrix_exp(x.nan_to_num(0, 0, 0)) + 0 * x.sum((-2, -1), True)
-    ),
+    "expm": _on_matrices(lambda x: torch.linalg.matrix_exp(x.nan_to_num(0, 0, 0)) + 0 * x.sum((-2, -1), True)),
     "det": lambda x: torch.linalg.det(to_back(x, 2)),
     "choose": _choose,
 }

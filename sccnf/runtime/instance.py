@@ -66,26 +66,18 @@ class Instance:
             for site in self.graph.latents.sites
             if is_barren[self.graph.latents.slices[site]].any()
         }
-        self._scored = [
-            site for site in self.laws if site not in self._barren or not self._barren[site].all()
-        ]
-        self._wholes = {
-            name: whole(variable) for name, variable in self.program.variables.items() if variable.size
-        }
+        self._scored = [site for site in self.laws if site not in self._barren or not self._barren[site].all()]
+        self._wholes = {name: whole(variable) for name, variable in self.program.variables.items() if variable.size}
 
     @cached_property
     def elements(self) -> int:
         """About how many numbers one draw's density touches, by which batches are sized."""
         widest = max((math.prod(step.shape) for _, step, _ in self._density_tape.steps), default=1)
-        return (len(self.graph.data) + len(self.mask) + widest) * (
-            self.summation.combinations if self.summation else 1
-        )
+        return (len(self.graph.data) + len(self.mask) + widest) * (self.summation.combinations if self.summation else 1)
 
     @cached_property
     def ode_states(self) -> int:
-        calls = [
-            step for _, step, _ in self._density_tape.steps if isinstance(step, Call) and step.expr.derivative
-        ]
+        calls = [step for _, step, _ in self._density_tape.steps if isinstance(step, Call) and step.expr.derivative]
         return sum(step.shape[0] * math.prod(step.expr.operands[0].shape) for step in calls)
 
     @property
@@ -126,9 +118,7 @@ class Instance:
 
     def simulate(self, sets: int, inputs: Mapping[Site, Tensor]) -> Simulation:
         """Draw everything but the given ``inputs``, each shaped (*site.shape, 1, sets)."""
-        coordinates = torch.zeros(
-            len(self.graph.latents), 1, sets, dtype=torch.float64, device=self.store.device
-        )
+        coordinates = torch.zeros(len(self.graph.latents), 1, sets, dtype=torch.float64, device=self.store.device)
 
         def realise(step: Realise, operands: Sequence[Tensor]) -> Tensor:
             site = step.site
@@ -145,9 +135,7 @@ class Instance:
         data = join([coordinates[:0], *(values[site.target] for site in self.graph.data.sites)])[:, 0]
         named = self.named(values, list(self.program.variables), 1, sets)
         failures = {
-            site: ~join([values[site.target]])[:, 0].isfinite().all(0)
-            for site in self.sites
-            if site not in inputs
+            site: ~join([values[site.target]])[:, 0].isfinite().all(0) for site in self.sites if site not in inputs
         }
         return Simulation(
             coordinates[self.nodes],
@@ -160,16 +148,12 @@ class Instance:
 
     @cached_property
     def _density_tape(self) -> Tape:
-        return self.record(
-            bounds_of_latent, [x for site in self._scored for x in (site.target, *site.operands())]
-        )
+        return self.record(bounds_of_latent, [x for site in self._scored for x in (site.target, *site.operands())])
 
     def coordinates(self, u: Tensor, discrete: Tensor | None = None) -> Tensor:
         """All latents in order of declaration, with 0 for the barren ones."""
         parts = [u] if discrete is None else [u, discrete]
-        return (join([*parts, u.new_zeros(1, 1, 1)]) if self._barren else join(parts)).index_select(
-            0, self._rows
-        )
+        return (join([*parts, u.new_zeros(1, 1, 1)]) if self._barren else join(parts)).index_select(0, self._rows)
 
     def run_given(self, tape: Tape, coordinates: Tensor, data: Tensor) -> tuple[Values, Tensor | None]:
         """Run a tape whose sites need only their bounds. Blanks are filled, so that no NaN reaches a gradient."""
@@ -201,14 +185,10 @@ class Instance:
                 counted = ~is_blank[self.graph.data.slices[site]].unflatten(0, (site.factors, -1))[:, 0]
             elif site in self._barren:
                 counted = ~self._barren[site]
-            terms[site] = Term(
-                log_prob if counted is None else torch.where(counted, log_prob, 0.0), kernel, counted
-            )
+            terms[site] = Term(log_prob if counted is None else torch.where(counted, log_prob, 0.0), kernel, counted)
         return terms, values, unsolved
 
-    def _enumerated(
-        self, summation: Summation, u: Tensor, data: Tensor
-    ) -> tuple[dict[Site, Tensor], Tensor | None]:
+    def _enumerated(self, summation: Summation, u: Tensor, data: Tensor) -> tuple[dict[Site, Tensor], Tensor | None]:
         """Each site's terms, shaped (factors, combinations of discrete states, draws, sets)."""
         draws, sets = u.shape[1:]
         discrete = summation.values.repeat_interleave(draws, 1)[..., None]
@@ -254,9 +234,7 @@ class Instance:
     @cached_property
     def _results_tape(self) -> Tape:
         outputs = [self._wholes[name] for name in self.program.results if name in self._wholes]
-        return self.record(
-            lambda site: site.operands() if site in self._barren else bounds_of_latent(site), outputs
-        )
+        return self.record(lambda site: site.operands() if site in self._barren else bounds_of_latent(site), outputs)
 
     def results(self, u: Tensor, data: Tensor) -> dict[str, Tensor]:
         """Latents in their own units and reports, (*shape, draws, sets). The rest is drawn here, exactly."""
@@ -300,9 +278,7 @@ def region_of(site: Site, bounds: Sequence[Tensor]) -> Region:
     return Region.of(site.law.support, dict(zip(site.law.bounds(), bounds, strict=True)))
 
 
-def draw_site(
-    site: Site, law: Law, operands: Sequence[Tensor], shape: tuple[int, ...]
-) -> tuple[Tensor | None, Tensor]:
+def draw_site(site: Site, law: Law, operands: Sequence[Tensor], shape: tuple[int, ...]) -> tuple[Tensor | None, Tensor]:
     """A site's unconstrained coordinates, if it has any, and its value."""
     kernel, invalid = bind(law, dict(zip(law.operands(), operands, strict=True)), for_sampling=True)
     if site.role != "latent":

@@ -65,15 +65,11 @@ class Bound:
             x = given[site]
             term = impossible_if_undefined(undefined_where(invalid, masked_log_prob(kernel, x)))
             if site.is_data:
-                term = torch.where(
-                    kernel.sum_event(instance.part(data[:, None], site).isnan(), x).bool(), 0.0, term
-                )
+                term = torch.where(kernel.sum_event(instance.part(data[:, None], site).isnan(), x).bool(), 0.0, term)
             else:
                 coordinates[site] = kernel.region.unconstrain(x)
                 stretch = kernel.sum_event(kernel.region.log_jacobian(coordinates[site]), x)
-                stretch = stretch.masked_fill(
-                    kernel.sum_event(~kernel.contains(x), x).bool(), math.inf
-                ).flatten(0, -3)
+                stretch = stretch.masked_fill(kernel.sum_event(~kernel.contains(x), x).bool(), math.inf).flatten(0, -3)
                 if (is_barren := instance.is_barren(site)) is not None:
                     log_barren = log_barren + torch.where(is_barren, term.flatten(0, -3), 0.0).sum(0)
                     stretch = torch.where(is_barren, 0.0, stretch)
@@ -95,9 +91,7 @@ def bind_values(binder: Binder, values: Mapping[str, Any], with_latents: bool) -
                 labels = np.asarray(values[name].cpu() if isinstance(values[name], Tensor) else values[name])
                 arrays[name] = to_labels(labels.ravel()).values.reshape(labels.shape)
             else:
-                plain = (
-                    values[name] if isinstance(values[name], Tensor) else np.array(values[name], np.float64)
-                )
+                plain = values[name] if isinstance(values[name], Tensor) else np.array(values[name], np.float64)
                 arrays[name] = torch.as_tensor(plain, dtype=torch.float64, device=device)
         except (TypeError, ValueError):
             raise SccnfError(f"`{name}` is not a number or a rectangular array of numbers") from None
@@ -107,15 +101,11 @@ def bind_values(binder: Binder, values: Mapping[str, Any], with_latents: bool) -
     first = {name: x if x.ndim == schema.axes[name] else x[0] for name, x in arrays.items()}
     if any((arrays[name] != first[name]).any() for name in schema.labels):
         raise SccnfError("these data sets differ in their groups: pass them one grouping at a time")
-    stated = {
-        size: int(torch.as_tensor(values[size]).flatten()[0]) for size in binder.free_sizes if size in values
-    }
+    stated = {size: int(torch.as_tensor(values[size]).flatten()[0]) for size in binder.free_sizes if size in values}
     extent, _ = binder.extent_of(first, stated)
     instance = binder.runtime.at(extent)
     check_shapes({name: tuple(x.shape) for name, x in first.items()}, instance)
-    arrays = {
-        name: x.expand(sets, *first[name].shape) for name, x in arrays.items() if name not in schema.labels
-    }
+    arrays = {name: x.expand(sets, *first[name].shape) for name, x in arrays.items() if name not in schema.labels}
     data = flatten(instance.graph.data, arrays, sets).to(device)
     for column, reason in needed_blanks(instance, data.detach()):
         raise SccnfError(f"in data set {column}, {reason}")

@@ -16,24 +16,16 @@ from sccnf.runtime.supports import Region
 def fixed_values(instance: Instance, data: Tensor) -> Mapping[Expr, Tensor]:
     """The operands of the observations' laws that depend on no latent."""
     outputs = [x for site in instance.graph.data.sites if site.role == "observed" for x in site.operands()]
-    tape = instance.store.once(
-        "fixed", lambda: instance.record(lambda site: (), _without_latents(instance, outputs))
-    )
-    return instance.run(
-        tape, lambda step, _: instance.in_passes(instance.part(data[:, None], step.site), step)
-    )
+    tape = instance.store.once("fixed", lambda: instance.record(lambda site: (), _without_latents(instance, outputs)))
+    return instance.run(tape, lambda step, _: instance.in_passes(instance.part(data[:, None], step.site), step))
 
 
 def _without_latents(instance: Instance, exprs: list[Expr]) -> list[Expr]:
     """Judged by whole arrays, so that their tape never reaches a latent."""
     statements = instance.program.body.statements
     random = {site.target.variable for site in instance.graph.latents.sites}
-    sources = [
-        (s.target.variable, {x.variable for x in reads(s.value)}) for s in statements if isinstance(s, Assign)
-    ]
-    while reached := {
-        target for target, read in sources if target not in random and not random.isdisjoint(read)
-    }:
+    sources = [(s.target.variable, {x.variable for x in reads(s.value)}) for s in statements if isinstance(s, Assign)]
+    while reached := {target for target, read in sources if target not in random and not random.isdisjoint(read)}:
         random |= reached
     return [expr for expr in exprs if random.isdisjoint(x.variable for x in reads(expr))]
 
@@ -50,9 +42,7 @@ def unconstrained_data(instance: Instance, data: Tensor) -> Tensor:
         x, law = instance.part(data[:, None], site), site.law
         if law is not None and law.name == "Censored" and law.base is not None:
             values = fixed_values(instance, data)
-            low, high = (
-                values.get(law.arguments[key]) if key in law.arguments else None for key in ("low", "high")
-            )
+            low, high = (values.get(law.arguments[key]) if key in law.arguments else None for key in ("low", "high"))
             x, law = x.clamp(low, high) if low is not None or high is not None else x, law.base
         if law is not None and isinstance(law.support.low, Constant) and not law.support.low.value.any():
             if law.support.kind == "integer":
@@ -89,9 +79,7 @@ def misplaced_limits(instance: Instance, data: Tensor, marks: Tensor) -> dict[in
                 number = numbering.slices[site].start + place
                 cell = f"{numbering.name(number)} is {sign}{data[number, column]:g}"
                 faults[column] = f"{cell}, but the model does not censor it at that limit"
-            x.copy_(
-                torch.where((marked == mark) & limit.isfinite(), limit, x)
-            )  # rounding must not uncensor it
+            x.copy_(torch.where((marked == mark) & limit.isfinite(), limit, x))  # rounding must not uncensor it
     return faults
 
 
@@ -102,9 +90,7 @@ def _outside_support(instance: Instance, data: Tensor, only_inputs: bool) -> Ite
         is_checked = site.role == "observed" and not only_inputs
         law = site.law if is_checked and site.law and site.law.name != "VonMises" else None
         region, is_open = (
-            (_fixed_region(law, values), _is_open(law) and law.name != "Truncated")
-            if law
-            else (Region(), False)
+            (_fixed_region(law, values), _is_open(law) and law.name != "Truncated") if law else (Region(), False)
         )
         inside = region.contains(x, is_open)
         if law and law.name == "Censored" and region.kind == "integer":
@@ -135,9 +121,7 @@ def needed_blanks(instance: Instance, data: Tensor) -> Iterator[tuple[int, str]]
         return
     patterns, which = np.unique(is_blank[:, columns].T.cpu().numpy(), axis=0, return_inverse=True)
     reasons = [_blank_fault(instance, frozenset(np.flatnonzero(pattern).tolist())) for pattern in patterns]
-    yield from (
-        (column, reasons[k]) for column, k in zip(columns.tolist(), which.ravel(), strict=True) if reasons[k]
-    )
+    yield from ((column, reasons[k]) for column, k in zip(columns.tolist(), which.ravel(), strict=True) if reasons[k])
 
 
 def _blank_fault(instance: Instance, blanks: frozenset[int]) -> str:

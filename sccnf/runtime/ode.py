@@ -78,9 +78,7 @@ def solve_rows(slope: Slope, y: Tensor, times: Tensor, extras: Sequence[Tensor])
         with torch.no_grad():
             size = torch.maximum(ahead.abs(), y.abs())
             scale = size + 1e-4 * peak + 1e-9 * torch.maximum(peak, size).amax(0) + 1e-300
-            error = ((_combine(_ERROR, stages) * length).abs() / scale).amax(0).nan_to_num(
-                math.inf
-            ) / tolerance
+            error = ((_combine(_ERROR, stages) * length).abs() / scale).amax(0).nan_to_num(math.inf) / tolerance
             accepted = is_running & (error <= 1)
             proposed = length * (0.9 * error**-0.2).clamp(0.1, 5)
             step = torch.where(accepted & lands, torch.maximum(proposed, step), proposed)
@@ -96,9 +94,7 @@ def solve_rows(slope: Slope, y: Tensor, times: Tensor, extras: Sequence[Tensor])
             is_hopeless = is_running & (t < _SLOWEST_PACE * spent * times[-1])
             gave_up[rows[is_hopeless]], is_running = True, is_running & ~is_hopeless
 
-    path = y.new_full((state_size, count * total), math.nan).index_copy(
-        1, torch.cat(places), torch.cat(states, 1)
-    )
+    path = y.new_full((state_size, count * total), math.nan).index_copy(1, torch.cat(places), torch.cat(states, 1))
     gave_up[rows[is_running]] = True
     return path.view(state_size, count, total).transpose(0, 1).contiguous(), gave_up
 

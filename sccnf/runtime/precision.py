@@ -88,9 +88,7 @@ class Pattern:
         """Add to each node what its parents pass on to it. Shapes are (nodes, draws, sets)."""
         x = torch.cat([innovations, torch.zeros_like(innovations[:1])])
         for level in self._levels[1:]:
-            x[level.nodes] += (
-                factor.slopes[level.nodes, : level.parents.shape[1], None] * x[level.parents]
-            ).sum(1)
+            x[level.nodes] += (factor.slopes[level.nodes, : level.parents.shape[1], None] * x[level.parents]).sum(1)
         return x[:-1]
 
     def covariance(self, factor: Factor) -> Tensor:

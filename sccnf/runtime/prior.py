@@ -23,9 +23,7 @@ def _run(instance: Instance, data: Tensor, choose: Choose) -> Tensor:
     def needs(site: Site) -> tuple[Expr, ...]:
         return () if site.is_data else site.operands()
 
-    tape = instance.store.once(
-        "prior", lambda: instance.record(needs, [site.target for site in latents.sites])
-    )
+    tape = instance.store.once("prior", lambda: instance.record(needs, [site.target for site in latents.sites]))
     filled, pieces, steps = data.nan_to_num(1.0)[:, None], [], []
 
     def realise(step: Realise, operands: Sequence[Tensor]) -> Tensor:
@@ -48,9 +46,7 @@ def _run(instance: Instance, data: Tensor, choose: Choose) -> Tensor:
 
 def draw_prior(instance: Instance, data: Tensor, draws: int) -> Tensor:
     def choose(step: Realise, operands: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        u, value = draw_site(
-            step.site, instance.laws[step.site], operands, (*step.shape, draws, data.shape[1])
-        )
+        u, value = draw_site(step.site, instance.laws[step.site], operands, (*step.shape, draws, data.shape[1]))
         assert u is not None
         return u, value
 

@@ -34,9 +34,7 @@ class Summation:
 
         ends = np.zeros((2, len(graph.latents)))
         for site in graph.latents.sites:
-            for end, bound in zip(
-                ends, site.law.bounds() if site.law and site.is_discrete else (), strict=False
-            ):
+            for end, bound in zip(ends, site.law.bounds() if site.law and site.is_discrete else (), strict=False):
                 if isinstance(bound, Constant) and not site.event:
                     end[graph.latents.slices[site]] = np.broadcast_to(bound.value, site.shape).ravel()
         low, high = ends[:, hidden]
@@ -50,9 +48,7 @@ class Summation:
             )
         self._low = store.tensor(low)
         #: The value of each discrete latent in each combination.
-        self.values = store.tensor(
-            low[:, None] + np.indices(self._states).reshape(len(self._states), -1)[colours]
-        )
+        self.values = store.tensor(low[:, None] + np.indices(self._states).reshape(len(self._states), -1)[colours])
 
         tree = np.array([place.get(inverse.tree[latent], self._outside) for latent in hidden])
         depths, groups = [0] * (len(hidden) + 1), defaultdict(list)
@@ -98,9 +94,7 @@ class Summation:
                 counts = tables.new_tensor(self._states)[self._colours[buckets], None, None]
                 totals = tables[buckets].logsumexp(1) + (counts / self.combinations).log()
                 is_root = self._store.tensor(self._is_root[site])[:, None, None]
-                summed[site] = torch.where(
-                    is_root, totals.masked_fill(totals < _NOTHING / 2, -math.inf), summed[site]
-                )
+                summed[site] = torch.where(is_root, totals.masked_fill(totals < _NOTHING / 2, -math.inf), summed[site])
         return summed
 
     def _on_device(self, site: Site) -> Tensor:

@@ -15,7 +15,7 @@ from sccnf.guide.triples import apply_triples
 from sccnf.runtime.designs import Designs
 
 FLOWS = ["staged", "ffjord"]
-BANANA = "a ~ Normal(0, 1)\nb ~ Normal(a * a, 1)\nobserve y ~ Normal(a + b, 1)"
+BANANA = "a ~ Normal(0, 1)\nb ~ Normal(a * a, exp(a / 4))\nobserve y ~ Normal(a + b, 1)"
 FOREST = """
 for j in range({groups}) {{
   a[j] ~ Normal(0, 1)
@@ -58,9 +58,7 @@ def test_density_integrates_to_one_and_is_that_of_the_draws(flow, start):
         draws = posterior.sample(context, 10_000)[0][..., 0]
         axes = [torch.linspace(x.mean() - 9 * x.std(), x.mean() + 9 * x.std(), 150).double() for x in draws]
         grid = torch.cartesian_prod(*axes).T
-        masses = (
-            posterior.log_prob(grid[..., None], context)[:, 0].exp() * axes[0].diff()[0] * axes[1].diff()[0]
-        )
+        masses = posterior.log_prob(grid[..., None], context)[:, 0].exp() * axes[0].diff()[0] * axes[1].diff()[0]
     assert masses.sum() == pytest.approx(1, abs=2e-3)
     assert ((grid @ masses - draws.mean(1)).abs() < 0.05 * draws.std(1)).all()
     torch.testing.assert_close(torch.cov(grid, aweights=masses).diagonal(), draws.var(1), rtol=0.15, atol=0)
@@ -76,9 +74,7 @@ def test_sampling_and_density_agree_with_each_other_and_with_autograd(flow, mask
     torch.testing.assert_close(posterior.log_prob(u, context), log_q, atol=1e-5, rtol=0)
     if groups == 2:
         point, one = u[:, :1, :1], conditioned(posterior)
-        jacobian = torch.autograd.functional.jacobian(
-            lambda x: posterior.to_noise(x, one)[0], point, vectorize=False
-        )
+        jacobian = torch.autograd.functional.jacobian(lambda x: posterior.to_noise(x, one)[0], point, vectorize=False)
         expected = -torch.linalg.slogdet(jacobian.view(len(u), len(u))).logabsdet
         assert posterior.to_noise(point, one)[1].item() == pytest.approx(expected.item(), abs=1e-4)
 
@@ -113,9 +109,7 @@ def test_a_staged_node_reads_exactly_what_its_mask_allows(name, mask):
     assert torch.equal(moved, allowed)
 
 
-@pytest.mark.parametrize(
-    ("name", "mask"), [("circuit", "faithful"), ("tree", "faithful"), ("circuit", "random")]
-)
+@pytest.mark.parametrize(("name", "mask"), [("circuit", "faithful"), ("tree", "faithful"), ("circuit", "random")])
 def test_an_ffjord_node_reads_its_ancestors_and_nothing_else(name, mask):
     posterior = scrambled(MODELS[name], flow="ffjord", mask=mask)
     posterior.flow.solver = Solver("rk4", steps=2)
@@ -134,16 +128,31 @@ def test_the_anchor_adds_no_edge_between_latents():
     assert torch.equal(jacobian.view(len(mask), -1) != 0, torch.tensor(mask.matrix()[:, : len(mask)]))
 
 
-def test_torchdiffeq_reproduces_the_closed_form():
-    posterior = scrambled(FOREST.format(groups=2))
+def test_the_start_of_a_gaussian_funnel_has_its_exact_conditionals():
+    posterior = scrambled((files("sccnf.models") / "eight_schools.ppl").read_text(), start="anchor")
+    y = torch.tensor([28.0, 8, -3, 7, -1, 1, 18, 12]).double()
+    context = posterior.condition(posterior.prepare(Extent(), y[:, None]))
+    u = torch.zeros(11, 3, 1).double()  # log tau, mu, then theta[7] down to theta[0]
+    u[0, :, 0], u[1] = torch.tensor([-4.0, 1, 3]), 2.5
+    mean, scale = context.start.conditional(u, context.parents[-1])
+    precision = (-2 * u[0, :, 0]).exp() + 15.0**-2
+    torch.testing.assert_close(scale[-1, :, 0], precision.rsqrt(), rtol=1e-2, atol=0)
+    torch.testing.assert_close(
+        mean[-1, :, 0], 2.5 + (28 - 2.5) / 15**2 / precision, rtol=0.03, atol=0
+    )  # the climb stops early
+
+
+@pytest.mark.parametrize(
+    ("source", "start"), [(FOREST.format(groups=2), "least-squares"), (BANANA, "anchor")], ids=range(2)
+)
+def test_torchdiffeq_reproduces_the_closed_form(source, start):
+    posterior = scrambled(source, start=start)
     with torch.no_grad():
         context = conditioned(posterior, sets=2)
         noise = posterior.noise(context, 3)
         u, log_det = posterior.from_noise(noise, context)
         velocity, times = posterior.flow.velocity(context)
-        solution = integrate(
-            velocity, noise.flatten(1).T, times, solver=Solver(tolerance=1e-10), divergence="exact"
-        )
+        solution = integrate(velocity, noise.flatten(1).T, times, solver=Solver(tolerance=1e-10), divergence="exact")
     torch.testing.assert_close(solution.z, u.flatten(1).T, atol=1e-8, rtol=0)
     torch.testing.assert_close(solution.log_det, log_det.flatten(), atol=1e-8, rtol=0)
 
@@ -184,10 +193,6 @@ def test_reordering_exchangeable_rows_changes_nothing(flow, start):
     guide = sccnf.train(model, steps=12, flow=flow, start=start)
     values = sccnf.compile_source(source, {"N": 6, "J": 4}).simulate(5, seed=0)
     rows, groups = torch.randperm(6), torch.tensor([2, 0, 3, 1])
-    shuffled = (
-        values | {"a": values["a"][:, groups]} | {name: values[name][:, groups][..., rows] for name in "xy"}
-    )
+    shuffled = values | {"a": values["a"][:, groups]} | {name: values[name][:, groups][..., rows] for name in "xy"}
     torch.testing.assert_close(guide.log_prob(shuffled), guide.log_prob(values), atol=2e-3, rtol=0)
-    assert (
-        guide.log_prob(values | {"y": values["y"][..., rows]}) - guide.log_prob(values)
-    ).abs().max() > 0.01
+    assert (guide.log_prob(values | {"y": values["y"][..., rows]}) - guide.log_prob(values)).abs().max() > 0.01
