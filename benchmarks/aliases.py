@@ -29,22 +29,16 @@ def log_masses(t: Tensor, d: Tensor, y: Tensor, frequencies: Tensor) -> Tensor:
     for chunk in frequencies.split(2000):
         phase = 2 * math.pi * chunk[:, None] * t
         design = torch.stack([torch.ones_like(phase), phase.cos(), phase.sin()], 1)
-        root = torch.linalg.cholesky(
-            torch.einsum("fan,fbn,jn->fjab", design, design, weights) + precision.diag()
-        )
+        root = torch.linalg.cholesky(torch.einsum("fan,fbn,jn->fjab", design, design, weights) + precision.diag())
         half = torch.linalg.solve_triangular(
             root, torch.einsum("fan,jn->fja", design, weights * y)[..., None], upper=False
         )
-        gaussian = 0.5 * (
-            half.square().sum((2, 3)) + (weights.log() - weights * y**2).sum(1)
-        ) - root.diagonal(0, 2, 3).log().sum(2)
+        gaussian = 0.5 * (half.square().sum((2, 3)) + (weights.log() - weights * y**2).sum(1)) - root.diagonal(
+            0, 2, 3
+        ).log().sum(2)
         k = torch.linalg.solve_triangular(root.mT, half + noise, upper=True)[:, :, 1:].norm(dim=2)
-        correction = (
-            LogNormal(math.log(15), 1).log_prob(k) - k.log() + 0.5 * (k / _AMPLITUDE_SD) ** 2
-        ).logsumexp(-1)
-        parts.append(
-            (gaussian + correction + Normal(math.log(2), 0.7).log_prob(jitters)).logsumexp(1) - chunk.log()
-        )
+        correction = (LogNormal(math.log(15), 1).log_prob(k) - k.log() + 0.5 * (k / _AMPLITUDE_SD) ** 2).logsumexp(-1)
+        parts.append((gaussian + correction + Normal(math.log(2), 0.7).log_prob(jitters)).logsumexp(1) - chunk.log())
     return torch.cat(parts)
 
 

@@ -33,9 +33,7 @@ def misspecified(data: Mapping[str, Any], name: str) -> dict[str, Any]:
         guesses = rng.binomial(np.nan_to_num(data["n"]).astype(int), 0.5)
         data["k"] = np.where((rng.random(guesses.shape) < 1 / 3) & ~np.isnan(data["k"]), guesses, data["k"])
     else:
-        data["y"] = data["y"] * np.where(
-            rng.random(data["y"].shape) < 0.1, rng.lognormal(0, 0.7, data["y"].shape), 1
-        )
+        data["y"] = data["y"] * np.where(rng.random(data["y"].shape) < 0.1, rng.lognormal(0, 0.7, data["y"].shape), 1)
     return data
 
 
@@ -43,10 +41,7 @@ def calibration(result: sccnf.Result, truth: Mapping[str, Any], latents: list[st
     """The least p-value of a uniform rank among the latents, times their number."""
     is_ok = (result.summary["verdict"] == "ok").to_numpy()
     ranks = [(result.draws[name][is_ok, :99] < truth[name][is_ok, None]).sum(1) for name in latents]
-    return min(
-        1.0,
-        len(latents) * min(stats.chisquare(np.bincount(rank // 5, minlength=20)).pvalue for rank in ranks),
-    )
+    return min(1.0, len(latents) * min(stats.chisquare(np.bincount(rank // 5, minlength=20)).pvalue for rank in ranks))
 
 
 def count_wrong(summary: pd.DataFrame, reference: Mapping[str, Any]) -> str:
@@ -55,9 +50,7 @@ def count_wrong(summary: pd.DataFrame, reference: Mapping[str, Any]) -> str:
     rows = summary.iloc[: len(mean)]
     own_mean, own_sd = (rows[[f"{name}.{x}" for name in reference]].to_numpy() for x in ("mean", "sd"))
     error = STANDARD_ERRORS * np.sqrt(1 / rows["ess"].to_numpy()[:, None] + 1 / np.abs(ess))
-    is_wrong = (np.abs(own_mean - mean) > error * sd) | (
-        np.abs(own_sd / sd - 1) > error * np.sqrt((kurtosis - 1) / 4)
-    )
+    is_wrong = (np.abs(own_mean - mean) > error * sd) | (np.abs(own_sd / sd - 1) > error * np.sqrt((kurtosis - 1) / 4))
     compared = (rows["verdict"] == "ok").to_numpy() & (r_hat < 1.01).all(1)
     wrong = np.flatnonzero(is_wrong.any(1) & compared)
     return f"{len(wrong)} of {compared.sum()}" + f" (rows {wrong.tolist()})" * bool(len(wrong))
@@ -77,9 +70,7 @@ def audit(name: str, rows: int, compared: int, seconds: float) -> None:
             result = guide.infer(data)
         summary, reference = result.summary, references[data is odd]
         is_ok = summary["verdict"] == "ok"
-        methods = " / ".join(
-            str((summary["method"][is_ok] == method).sum()) for method in ("flow", "adapted", "smc")
-        )
+        methods = " / ".join(str((summary["method"][is_ok] == method).sum()) for method in ("flow", "adapted", "smc"))
         uniform = calibration(result, truth, list(reference)) if data is clean else ""
         shares = (f"{share:.2%}" for share in (is_ok.mean(), summary["atypical"].mean()))
         common.print_row(

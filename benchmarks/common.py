@@ -24,9 +24,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(description=description)
     options.add_argument("--threads", type=int, default=1)
     options.add_argument("--device", default="cpu")
-    options.add_argument(
-        "--reference", type=Path, default=os.environ.get("SCCNF_REFERENCE"), help="published answers"
-    )
+    options.add_argument("--reference", type=Path, default=os.environ.get("SCCNF_REFERENCE"), help="published answers")
     return options
 
 
@@ -57,8 +55,7 @@ def timed() -> Iterator[Clock]:
 
 def print_row(*cells: object, is_header: bool = False) -> None:
     print(
-        "| " + " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells) + " |",
-        flush=True,
+        "| " + " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells) + " |", flush=True
     )
     if is_header:
         print("|---" * len(cells) + "|")
@@ -73,9 +70,7 @@ def designs(name: str, count: int, seed: int) -> Sequence[Mapping[str, Any]] | N
         return {"x": x.round(3), "y": np.where(rng.random(20) < rng.uniform(0, 0.1), np.nan, 1.0)}
 
     def pharmacokinetics() -> Arrays:
-        planned = np.sort(
-            rng.choice([0.25, 0.5, 1, 2, 3, 4, 6, 8, 12, 24], rng.integers(3, 11), replace=False)
-        )
+        planned = np.sort(rng.choice([0.25, 0.5, 1, 2, 3, 4, 6, 8, 12, 24], rng.integers(3, 11), replace=False))
         time = (planned * rng.uniform(0.9, 1.1, len(planned))).round(2)
         return {"dose": rng.choice([100, 200, 400]), "weight": rng.integers(45, 121), "time": time}
 
@@ -88,14 +83,10 @@ def designs(name: str, count: int, seed: int) -> Sequence[Mapping[str, Any]] | N
         t = np.sort(nights[(nights + rng.uniform(0, 365)) % 365.25 < 240][: rng.integers(6, 41)])
         return {"t": t.round(3), "d": rng.uniform(1, 5, len(t)).round(1)}
 
-    makers = {
-        maker.__name__: maker for maker in (dose_response, pharmacokinetics, psychometric, radial_velocity)
-    }
+    makers = {maker.__name__: maker for maker in (dose_response, pharmacokinetics, psychometric, radial_velocity)}
     return [makers[name]() for _ in range(count)] if name in makers else None
 
 
 def simulated(model: sccnf.Model, name: str, count: int, seed: int) -> Arrays:
     """Data sets with their true latents, on designs of their own."""
-    return model.simulate(
-        count, seed=seed, data=designs(name, max(count, 64) if count < 5000 else 5000, seed)
-    )
+    return model.simulate(count, seed=seed, data=designs(name, max(count, 64) if count < 5000 else 5000, seed))

@@ -26,8 +26,7 @@ def main() -> None:
             continue
         rows, places = np.nonzero(np.arange(int(values["N"].max())) < values["N"].numpy()[:, None])
         write_columns(
-            target,
-            {"id": rows} | {key: x[rows, places] if x.ndim == 2 else x[rows] for key, x in arrays.items()},
+            target, {"id": rows} | {key: x[rows, places] if x.ndim == 2 else x[rows] for key, x in arrays.items()}
         )
 
 

@@ -38,8 +38,7 @@ def dose_response(present: Any, x: Any, y: Any) -> None:
     m, h = numpyro.sample("m", dist.Normal(-6, 1.5)), numpyro.sample("h", dist.LogNormal(0, 0.4))
     sigma = numpyro.sample("sigma", dist.LogNormal(np.log(6), 0.5))
     _observe(
-        dist.StudentT(4, bottom + (top - bottom) * jax.nn.sigmoid(np.log(10) * h * (m - x)), sigma).log_prob(y),
-        present,
+        dist.StudentT(4, bottom + (top - bottom) * jax.nn.sigmoid(np.log(10) * h * (m - x)), sigma).log_prob(y), present
     )
 
 
@@ -50,16 +49,12 @@ def pharmacokinetics(present: Any, dose: Any, weight: Any, time: Any, y: Any) ->
     sigma, ke = numpyro.sample("sigma", dist.LogNormal(np.log(0.15), 0.3)), clearance / volume
     loc = jnp.log(dose * ka / (volume * (ka - ke)) * (jnp.exp(-ke * time) - jnp.exp(-ka * time)))
     _observe(
-        jnp.where(y <= 0.5, log_ndtr((np.log(0.5) - loc) / sigma), dist.LogNormal(loc, sigma).log_prob(y)),
-        present,
+        jnp.where(y <= 0.5, log_ndtr((np.log(0.5) - loc) / sigma), dist.LogNormal(loc, sigma).log_prob(y)), present
     )
 
 
 def psychometric(present: Any, x: Any, n: Any, k: Any) -> None:
-    alpha, s = (
-        numpyro.sample("alpha", dist.Normal(-1.3, 0.5)),
-        numpyro.sample("s", dist.LogNormal(np.log(0.2), 0.5)),
-    )
+    alpha, s = (numpyro.sample("alpha", dist.Normal(-1.3, 0.5)), numpyro.sample("s", dist.LogNormal(np.log(0.2), 0.5)))
     lapse = numpyro.sample("lapse", dist.Beta(1.5, 40))
     _observe(dist.Binomial(n, 0.5 + 0.5 * (1 - lapse) * ndtr((x - alpha) / s)).log_prob(k), present)
 

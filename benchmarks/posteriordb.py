@@ -16,12 +16,8 @@ MODELS = Path(__file__).parent / "models" / "posteriordb"
 def errors(summary: pd.DataFrame, answers: Path) -> tuple[float, float]:
     """The worst error of a mean, in sds, and the worst relative error of an sd."""
     truth = pd.read_csv(answers, index_col="variable")
-    mean, sd = (
-        summary.loc[0, [f"{name}.{x}" for name in truth.index]].to_numpy(float) for x in ("mean", "sd")
-    )
-    return float(((mean - truth["mean"]) / truth["sd"]).abs().max()), float(
-        (sd / truth["sd"] - 1).abs().max()
-    )
+    mean, sd = (summary.loc[0, [f"{name}.{x}" for name in truth.index]].to_numpy(float) for x in ("mean", "sd"))
+    return float(((mean - truth["mean"]) / truth["sd"]).abs().max()), float((sd / truth["sd"] - 1).abs().max())
 
 
 def main() -> None:
@@ -39,9 +35,7 @@ def main() -> None:
             summary = sccnf.infer(model, folder / "data.json", ess=4000, device=options.device).summary
         mean, sd = errors(summary, folder / "posterior.csv")
         passes = "yes" if mean < 0.1 and sd < 0.1 else "no"
-        common.print_row(
-            name, summary["verdict"][0], summary["method"][0], mean, f"{sd:.1%}", passes, clock.seconds
-        )
+        common.print_row(name, summary["verdict"][0], summary["method"][0], mean, f"{sd:.1%}", passes, clock.seconds)
 
 
 if __name__ == "__main__":

@@ -27,9 +27,7 @@ def c2st(reference: Any, draws: Any) -> float:
     labels, width = np.repeat([0, 1], [len(reference), len(draws)]), 10 * points.shape[1]
     classifier = MLPClassifier((width, width), max_iter=10_000, random_state=1)
     return float(
-        cross_val_score(
-            classifier, points.astype(np.float32), labels, cv=KFold(5, shuffle=True, random_state=1)
-        ).mean()
+        cross_val_score(classifier, points.astype(np.float32), labels, cv=KFold(5, shuffle=True, random_state=1)).mean()
     )
 
 
@@ -37,9 +35,7 @@ def solve(name: str, folder: Path, seconds: float) -> tuple[list[Any], tuple[obj
     """Checked and uncorrected draws. So many are asked for that few repeat, as repeats inflate the score."""
     torch.set_num_threads(1)
     constants = folder / "constants.json"
-    model = sccnf.compile(
-        MODELS / f"{name}.ppl", json.loads(constants.read_text()) if constants.exists() else None
-    )
+    model = sccnf.compile(MODELS / f"{name}.ppl", json.loads(constants.read_text()) if constants.exists() else None)
     guide = sccnf.train(model, seconds=seconds)
     with common.timed() as clock:
         checked = guide.infer(folder / "observations.csv", ess=100_000)
@@ -60,20 +56,11 @@ def main() -> None:
     options = parser.parse_args()
     common.begin(options)
     common.print_row(
-        "task",
-        "checked",
-        "its worst",
-        "flow alone",
-        "simulations",
-        "seconds to answer",
-        "verdicts",
-        is_header=True,
+        "task", "checked", "its worst", "flow alone", "simulations", "seconds to answer", "verdicts", is_header=True
     )
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         folders = {name: options.reference / "sbibm" / name for name in options.names}
-        solving = {
-            name: pool.submit(solve, name, folder, options.seconds) for name, folder in folders.items()
-        }
+        solving = {name: pool.submit(solve, name, folder, options.seconds) for name, folder in folders.items()}
         scoring: dict[str, list[list[Future[float]]]] = {}
         for name, folder in folders.items():
             reference = np.load(folder / "posterior.npz")["theta"]
@@ -84,9 +71,7 @@ def main() -> None:
         for name, futures in scoring.items():
             checked, raw = (np.array([future.result() for future in group]) for group in futures)
             common.print_row(
-                name,
-                *(f"{x:.3f}" for x in (checked.mean(), checked.max(), raw.mean())),
-                *solving[name].result()[1],
+                name, *(f"{x:.3f}" for x in (checked.mean(), checked.max(), raw.mean())), *solving[name].result()[1]
             )
 
 

@@ -35,9 +35,7 @@ def _peak_megabytes() -> float:
 
 def measure(source: str, size: int, threads: int) -> tuple[float, ...]:
     torch.set_num_threads(threads)
-    sccnf.train(
-        sccnf.compile_source(source, {"N": 20}), steps=2
-    )  # so that imports and first uses are not counted
+    sccnf.train(sccnf.compile_source(source, {"N": 20}), steps=2)  # so that imports and first uses are not counted
     before = _peak_megabytes()
     with common.timed() as compiling:
         model = sccnf.compile_source(source, {"N": size})
@@ -56,9 +54,7 @@ def measure(source: str, size: int, threads: int) -> tuple[float, ...]:
 def main() -> None:
     options = common.parser(__doc__).parse_args()
     common.begin(options)
-    common.print_row(
-        "size", "compile, s", "training step, ms", "draw, ms", "added memory, MB", is_header=True
-    )
+    common.print_row("size", "compile, s", "training step, ms", "draw, ms", "added memory, MB", is_header=True)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for unit, (sizes, source) in MODELS.items():
             small, large = (pool.submit(measure, source, size, options.threads).result() for size in sizes)

@@ -12,7 +12,7 @@ from sccnf.compiler.primitives import PRIMITIVES
 from sccnf.compiler.program import Apply, Constant, Elements, Expr, Ints, Shape, Take
 
 
-class ShapesDiffer(Exception):  # noqa: N818
+class ShapesDiffer(Exception):
     """A shape changes from one pass of a loop to the next, so the loop has to be unrolled."""
 
 

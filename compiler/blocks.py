@@ -25,7 +25,7 @@ from sccnf.compiler.program import (
 from sccnf.compiler.scope import Binding, Closure, Scope
 
 
-class UnrollLoop(Exception):  # noqa: N818
+class UnrollLoop(Exception):
     """Check the program again, with the loop that starts at ``args[0]`` taken pass by pass."""
 
 

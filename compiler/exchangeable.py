@@ -5,18 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 from sccnf.compiler.primitives import PRIMITIVES
-from sccnf.compiler.program import (
-    Apply,
-    Assign,
-    Body,
-    Constant,
-    Elements,
-    Expr,
-    Site,
-    Statement,
-    Take,
-    Variable,
-)
+from sccnf.compiler.program import Apply, Assign, Body, Constant, Elements, Expr, Site, Statement, Take, Variable
 
 
 class Exchangeability:

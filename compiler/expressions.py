@@ -218,12 +218,7 @@ class ExpressionChecker(ABC):
         }
         try:
             result = builder(call.span, **arguments)
-        except (
-            ValueError,
-            TypeError,
-            IndexError,
-            ArithmeticError,
-        ) as error:  # NumPy's verdict on the settings
+        except (ValueError, TypeError, IndexError, ArithmeticError) as error:  # NumPy's verdict on the settings
             raise CompileError(f"these arguments do not suit `{name}`", call.span, str(error)) from None
         limits.check_size(result.shape, call.span, arrays.pass_count(result))
         return result

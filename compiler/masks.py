@@ -74,10 +74,7 @@ def build_mask(inverse: Inverse, kind: str = "faithful", seed: int = 0) -> Mask:
     parents = [[inverse.rank[parent] for parent in inverse.parents[latent]] for latent in order]
     data = None
     if kind != "faithful":
-        earlier, known = (
-            np.tri(len(order), k=-1, dtype=bool),
-            np.ones((len(order), len(inverse.graph.data)), bool),
-        )
+        earlier, known = (np.tri(len(order), k=-1, dtype=bool), np.ones((len(order), len(inverse.graph.data)), bool))
         if earlier.sum() + known.size > limits.INVERSE_EDGES:
             raise SccnfError(f"a {kind} mask is limited to {limits.INVERSE_EDGES:,} possible edges")
         if kind == "random":
@@ -85,10 +82,7 @@ def build_mask(inverse: Inverse, kind: str = "faithful", seed: int = 0) -> Mask:
             faithful_data = inverse.data_parents()
             earlier[earlier] = rng.permutation(earlier.sum()) < sum(map(len, parents))
             known[known] = rng.permutation(known.size) < sum(len(faithful_data[latent]) for latent in order)
-        parents, data = (
-            [np.flatnonzero(row).tolist() for row in earlier],
-            [np.flatnonzero(row) for row in known],
-        )
+        parents, data = ([np.flatnonzero(row).tolist() for row in earlier], [np.flatnonzero(row) for row in known])
 
     depths: list[int] = []
     for found in parents:

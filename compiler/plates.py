@@ -202,10 +202,7 @@ def _find_pools(mask: Mask, varying: set[int], is_shared: np.ndarray) -> Iterato
         )
         is_many = len(nodes) > _MOST_DIRECT or (is_exchangeable and len(nodes) > buckets)
         if origin in varying or is_shared[nodes].any() or is_many:
-            yield (
-                origin,
-                Pool(min(values, _MOST_ROW_FEATURES), min(parents, _MOST_ROW_FEATURES), is_exchangeable),
-            )
+            yield (origin, Pool(min(values, _MOST_ROW_FEATURES), min(parents, _MOST_ROW_FEATURES), is_exchangeable))
 
 
 def _rows(mask: Mask, sites: Sequence[Site], pool: Pool) -> Rows:
@@ -222,9 +219,7 @@ def _rows(mask: Mask, sites: Sequence[Site], pool: Pool) -> Rows:
         table[:, pool.values : pool.values + read.shape[1]] = read
         used = mask.buckets[site] >= 0
         rows = replace(
-            rows,
-            data=np.vstack([rows.data, table[used]]),
-            nodes=np.append(rows.nodes, mask.buckets[site][used]),
+            rows, data=np.vstack([rows.data, table[used]]), nodes=np.append(rows.nodes, mask.buckets[site][used])
         )
     return rows
 

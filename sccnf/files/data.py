@@ -85,17 +85,13 @@ def _read_json(path: str | Path) -> Any:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(named := dict(pairs)) < len(pairs):
             keys = [key for key, _ in pairs]
-            raise SccnfError(
-                f"{path} gives `{next(k for k in named if keys.count(k) > 1)}` twice in one object"
-            )
+            raise SccnfError(f"{path} gives `{next(k for k in named if keys.count(k) > 1)}` twice in one object")
         return named
 
     try:
         return json.loads(read_text(path), object_pairs_hook=without_repeats)
     except json.JSONDecodeError as error:
-        raise SccnfError(
-            f"{path}, line {error.lineno}, column {error.colno}: this is not JSON: {error.msg}"
-        ) from error
+        raise SccnfError(f"{path}, line {error.lineno}, column {error.colno}: this is not JSON: {error.msg}") from error
     except (RecursionError, ValueError) as error:
         raise SccnfError(f"{path} is nested too deeply or holds an absurd number") from error
 
@@ -104,9 +100,7 @@ def _frame_columns(frame: Any) -> Columns:
     import pandas as pd
 
     if not isinstance(frame, pd.DataFrame):
-        raise SccnfError(
-            f"data must be a path, a DataFrame, a dict or a list of dicts, not a {type(frame).__name__}"
-        )
+        raise SccnfError(f"data must be a path, a DataFrame, a dict or a list of dicts, not a {type(frame).__name__}")
     if frame.empty:
         raise SccnfError("the DataFrame is empty")
     labels = frame.index
@@ -115,9 +109,7 @@ def _frame_columns(frame: Any) -> Columns:
     cells = []
     for _, column in frame.items():
         is_plain = isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf"
-        cells.append(
-            column.to_numpy() if is_plain else column.astype(object).where(column.notna(), None).to_numpy()
-        )
+        cells.append(column.to_numpy() if is_plain else column.astype(object).where(column.notna(), None).to_numpy())
     return Columns("the DataFrame", list(map(str, frame.columns)), cells, lambda row: f"row {labels[row]}")
 
 
@@ -139,15 +131,11 @@ def _text_columns(path: str | Path, schema: Schema) -> Columns:
     (_, header), *body = [row for row in split_rows(text, separator, path) if row[0] >= header_line]
     header = _rejoin_indices(header)
     if not body:
-        raise SccnfError(
-            f"{path} has a header but no rows" if best[0] else f"{path} has none of the model's columns"
-        )
+        raise SccnfError(f"{path} has a header but no rows" if best[0] else f"{path} has none of the model's columns")
     lines = [line for line, _ in body]
     if len(header) == 1 and schema.axes.get(schema.required[0]) and lines[-1] - lines[0] >= len(lines):
         gap = lines[int(np.argmax(np.diff(lines) > 1))] + 1
-        raise SccnfError(
-            f"{path}, line {gap}: an empty line may be a missing value or not: write NA, or delete it"
-        )
+        raise SccnfError(f"{path}, line {gap}: an empty line may be a missing value or not: write NA, or delete it")
 
     width, faults = len(header), {}
     while width > 1 and not header[width - 1]:

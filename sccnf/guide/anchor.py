@@ -13,7 +13,7 @@ from sccnf.cnf.masked import with_spare
 from sccnf.compiler.program import Site
 from sccnf.devices import add_at
 from sccnf.guide.start import Start
-from sccnf.runtime.curvature import Curvature, Local
+from sccnf.runtime.curvature import Curvature, Local, power_of
 from sccnf.runtime.instance import impossible_if_undefined
 from sccnf.runtime.precision import Factor, Pattern
 
@@ -42,15 +42,17 @@ def sets_at_once(curvature: Curvature) -> int:
     return max(1, min(_ELEMENTS_AT_ONCE * scale, 50 * _ELEMENTS_AT_ONCE) // curvature.elements)
 
 
-def find_anchor(curvature: Curvature, data: Tensor, u: Tensor, prior_spread: Tensor, iterations: int) -> Anchor:
+def find_anchor(
+    curvature: Curvature, data: Tensor, u: Tensor, prior_spread: Tensor, iterations: int, prior_power: float = 1.0
+) -> Anchor:
     """Climb from ``u``, (nodes, sets). Where the density is never positive, the prior's spread remains."""
     pattern, sets = curvature.pattern, u.shape[1]
     found = Anchor(u.clone(), Factor(u.new_empty(u.shape), u.new_empty(len(u), pattern.width, sets)), u.new_empty(sets))
     active, trust = torch.arange(sets, device=u.device), u.new_ones(sets)
     steps = (1e-6 * prior_spread).expand_as(u)
     for iteration in range(iterations + 1):
-        local = curvature.at(u, data, torch.maximum(steps, 1e-11 * u.abs()), prior_spread)
-        pattern.rows(local.precision)[:, 0] += 1e-6 / prior_spread**2
+        local = curvature.at(u, data, torch.maximum(steps, 1e-11 * u.abs()), prior_spread, prior_power)
+        pattern.rows(local.precision)[:, 0] += 1e-6 * prior_power / prior_spread**2
         factor = pattern.factorise(local.precision)
         usable = local.log_prob.isfinite() & (factor.variances > 0).all(0) & factor.slopes.isfinite().all((0, 1))
         found.centre[:, active], found.log_prob[active] = u, local.log_prob
@@ -70,7 +72,9 @@ def find_anchor(curvature: Curvature, data: Tensor, u: Tensor, prior_spread: Ten
         moves = [direction, torch.clamp(0.55 * direction, -limit, limit), 0.2 * cautious]
         candidates = u[:, None] + torch.stack(moves, 1)
         terms, _ = curvature.instance.terms(candidates, data)
-        gains = sum(term.log_prob.sum(0) for term in terms.values()) - local.log_prob[moving]
+        gains = sum(
+            (power_of(site, prior_power) * x.log_prob.sum(0) for site, x in terms.items()), -local.log_prob[moving]
+        )
         for site, leverage in leverages.items():
             kernel = terms[site].kernel
             proxy = kernel.proxy() if kernel else None
@@ -93,11 +97,7 @@ def _expected_gradient(curvature: Curvature, local: Local, factor: Factor) -> tu
         entries = spread.layout.entries
         near = covariance[torch.minimum(entries, entries.mT)]
         leverages[site] = ((near * spread.residual[:, None]).sum(2) * spread.residual).sum(1).clamp(0, 1)
-        add_at(
-            gradient,
-            spread.layout.nodes.flatten(),
-            (leverages[site][:, None] * spread.log_scale).flatten(0, 1),
-        )
+        add_at(gradient, spread.layout.nodes.flatten(), (leverages[site][:, None] * spread.log_scale).flatten(0, 1))
     return gradient[:-1], leverages
 
 

@@ -70,7 +70,7 @@ class Posterior(nn.Module):
                 prior.spread[:0],
             )
         if self.preparation.is_anchored:
-            parents = board.curvature.pattern.parents_by_level + [board.curvature.pattern.parents]
+            parents = [*board.curvature.pattern.parents_by_level, board.curvature.pattern.parents]
         drive = self.drive(self.encoder(prepared), board.all_families)
         return Context(
             board, prepared.start, drive, parents, prior.centre[board.families], prior.spread[board.families]

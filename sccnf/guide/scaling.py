@@ -20,11 +20,7 @@ def robust_moments(samples: Tensor) -> tuple[Tensor, Tensor]:
         -1, (levels * (count - 1).clamp(min=0)).round().long()
     ).unbind(-1)
     spread = torch.ones_like(centre)
-    for wider in (
-        (most - least) / 2,
-        (high - low) / 4.1,
-        (upper - lower) / 1.349,
-    ):  # the last that is not 0 wins
+    for wider in ((most - least) / 2, (high - low) / 4.1, (upper - lower) / 1.349):  # the last that is not 0 wins
         spread = torch.where(wider > 1e-9 * centre.abs(), wider, spread)
     return centre.nan_to_num(0, 0, 0), spread.nan_to_num(1, 1, 1)
 

@@ -34,10 +34,7 @@ class Staged(Flow):
         self.first = MaskedLayer(families, layout.width * (1 + is_anchored), channels, silu)
         self.hidden = nn.ModuleList(MaskedLayer(families, channels, channels, silu, gain=1.5) for _ in range(depth - 1))
         self.last = MaskedLayer(families, channels, 2 + 3 * TRIPLES, None, gain=0.01)
-        limits = [
-            _LIMITS["log_scale"],
-            *(_LIMITS[name] for name in ("m", "log_w", "s") for _ in range(TRIPLES)),
-        ]
+        limits = [_LIMITS["log_scale"], *(_LIMITS[name] for name in ("m", "log_w", "s") for _ in range(TRIPLES))]
         resting = torch.zeros(len(limits))
         resting[1 : 1 + TRIPLES] = torch.linspace(-1.8, 1.8, TRIPLES)
         self.register_buffer("widths", 2 * torch.tensor(limits)[:, None, None], persistent=False)

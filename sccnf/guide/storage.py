@@ -35,9 +35,7 @@ def to_saved(trained: Trained) -> Saved:
     }
     tensors = {f"weights/{name}": tensor for name, tensor in posterior.state_dict().items()}
     return Saved(
-        KIND,
-        settings,
-        tensors | {f"constants/{name}": torch.tensor(x) for name, x in compilation.given.items()},
+        KIND, settings, tensors | {f"constants/{name}": torch.tensor(x) for name, x in compilation.given.items()}
     )
 
 
@@ -54,16 +52,10 @@ def from_saved(saved: Saved, device: torch.device) -> Trained:
     )
     with seeded(0, device):  # loading must not use up the caller's random numbers
         posterior = Posterior(
-            Runtime(compilation, device, settings.mask, settings.seed),
-            reference,
-            settings,
-            header["has_blanks"],
+            Runtime(compilation, device, settings.mask, settings.seed), reference, settings, header["has_blanks"]
         )
     posterior.load_state_dict(tensors("weights/"))
     sizes = {size: (low, high) for size, (low, high) in header["sizes"].items()}
     return Trained(
-        posterior.eval().requires_grad_(False),
-        sizes,
-        History.from_dict(header["history"]),
-        header["simulations"],
+        posterior.eval().requires_grad_(False), sizes, History.from_dict(header["history"]), header["simulations"]
     )

@@ -83,12 +83,7 @@ class GuideTask:
         sets = _SETS * (1 + _DRAWS) // points * (8 if self.posterior.runtime.device.type == "cuda" else 1)
         rows = sum(map(len, board.rows))
         return max(
-            2,
-            min(
-                sets,
-                max(16, _NODES_IN_A_BATCH // (max(1, len(board)) * points)),
-                _ROWS_IN_A_BATCH // max(1, rows),
-            ),
+            2, min(sets, max(16, _NODES_IN_A_BATCH // (max(1, len(board)) * points)), _ROWS_IN_A_BATCH // max(1, rows))
         )
 
     def _hold_out(self) -> list[_Held]:

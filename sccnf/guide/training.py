@@ -41,9 +41,7 @@ class Budget:
     def schedule(self, has_density: bool) -> Schedule:
         if not has_density:  # -log q has no zero to be relative to
             return Schedule(
-                self.seconds,
-                self.steps,
-                Plateau(gain=0.02, relative_gain=0, min_steps=1000, max_steps=20_000),
+                self.seconds, self.steps, Plateau(gain=0.02, relative_gain=0, min_steps=1000, max_steps=20_000)
             )
         price = 0.0 if self.rows is None else 1 / (_STEPS_PER_NAT * self.rows)
         plateau = Plateau(
@@ -85,12 +83,7 @@ def train(
                 schedule.seconds = max(schedule.seconds / 2, schedule.seconds - (time.perf_counter() - started))
             optimizer = Soap(posterior.parameters(), _RATE[settings.flow])
             history = fit(
-                task,
-                optimizer,
-                schedule,
-                max_gradient_norm=_MAX_GRADIENT_NORM,
-                progress=progress,
-                checkpoint=saving,
+                task, optimizer, schedule, max_gradient_norm=_MAX_GRADIENT_NORM, progress=progress, checkpoint=saving
             )
             simulations = task.simulations
     ending = "These count as impossible; the prior is not renormalised" if program.has_density else "These are left out"

@@ -22,13 +22,7 @@ def _move(u: Tensor, m: Tensor, w: Tensor, growth: Tensor) -> tuple[Tensor, Tens
     twice_sinh = rising - falling
     twice_cosh = (twice_sinh * twice_sinh).add_(4).sqrt_()
     change = twice_sinh.abs().add_(twice_cosh).mul_(0.5).log_().copysign_(a).sub_(a)
-    return (
-        torch.addcdiv(u, change, w),
-        rising.add_(falling).div_(twice_cosh),
-        a,
-        change,
-        twice_sinh.div_(twice_cosh),
-    )
+    return (torch.addcdiv(u, change, w), rising.add_(falling).div_(twice_cosh), a, change, twice_sinh.div_(twice_cosh))
 
 
 def apply_triples(u: Tensor, m: Tensor, log_w: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:
@@ -67,9 +61,4 @@ class _Triples(torch.autograd.Function):
         before, after = stacked[:, :-1], stacked[:, 1:]
         per_w = after / w
         by_log_w = per_w * ((slopes - 1) * a - change) + by_a * a
-        return (
-            chain[-1],
-            after - before,
-            by_log_w,
-            per_w * new_tanh + (1 - new_tanh * new_tanh) * by_log_slope,
-        )
+        return (chain[-1], after - before, by_log_w, per_w * new_tanh + (1 - new_tanh * new_tanh) * by_log_slope)

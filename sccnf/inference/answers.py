@@ -68,9 +68,7 @@ class Answers:
             ]
         shapes = {name: tuple(map(len, axes)) for name, axes in self.axes.items()}
         if (count := rows * draws * sum(map(math.prod, shapes.values()))) > _MOST_DRAWS_KEPT:
-            raise SccnfError(
-                f"the draws would take {count * 8 / 2**30:.0f} GiB, and the limit is 8: split the table, or do without them"
-            )
+            raise SccnfError(f"the draws would take {count * 8 / 2**30:.0f} GiB, past the limit of 8: split the table")
         self.estimates = {name: np.full((rows, *shape, len(STATISTICS)), np.nan) for name, shape in shapes.items()}
         self.draws = {name: np.full((rows, draws, *shape), np.nan) for name, shape in shapes.items() if draws}
 

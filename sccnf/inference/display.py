@@ -26,9 +26,7 @@ def as_text(summary: "pd.DataFrame") -> str:
         ]
         heading = ", ".join([f"{row['verdict']} by {row['method']}", *checks, *filter(None, [row["reason"]])])
         table = pd.DataFrame(
-            [[row[f"{name}.{x}"] for x in STATISTICS] for name in names],
-            index=names,
-            columns=list(STATISTICS),
+            [[row[f"{name}.{x}"] for x in STATISTICS] for name in names], index=names, columns=list(STATISTICS)
         )
         return f"{heading}\n{table.to_string(max_rows=_MOST_ESTIMATES, float_format='{:.4g}'.format)}"
     shown = summary[["id", "verdict", "method", "ess", *(f"{name}.mean" for name in names[:_MOST_COLUMNS])]].head(

@@ -44,11 +44,7 @@ class Sample:
 
     def __getitem__(self, chosen: Tensor) -> "Sample":
         return Sample(
-            self.sets[chosen],
-            self.u[..., chosen],
-            self.weights[chosen],
-            self.passed[chosen],
-            self.unsolved[chosen],
+            self.sets[chosen], self.u[..., chosen], self.weights[chosen], self.passed[chosen], self.unsolved[chosen]
         )
 
 
@@ -106,10 +102,7 @@ def draw_until(proposal: Proposal, ess: int, budget: int) -> Iterator[Sample]:
         rest = (~is_done).nonzero()[:, 0]
         proposal, more = proposal[rest], min(most, math.ceil(count * next(growth, 2)))
         new_u, new_log_weights = _weighted(proposal, count, more)
-        u, log_weights = (
-            torch.cat([u[..., rest], new_u], 1),
-            torch.cat([log_weights[:, rest], new_log_weights]),
-        )
+        u, log_weights = (torch.cat([u[..., rest], new_u], 1), torch.cat([log_weights[:, rest], new_log_weights]))
         sets, count = sets[rest], more
 
 

@@ -224,21 +224,14 @@ def _at_modes(target: Target, modes: Modes) -> Mixture:
             axes = _narrowed(target, modes, axes)
         found.append(placed(modes.centre[:, :count], axes))
     parts = [Components(chart, *(torch.cat(tensors, 1) for tensors in zip(*found, strict=True)))]
-    shares = [
-        identity.new_full((sets, 2), 0.1),
-        masses[:count].T.sqrt() / masses[:count].sqrt().sum(0)[:, None],
-    ]
+    shares = [identity.new_full((sets, 2), 0.1), masses[:count].T.sqrt() / masses[:count].sqrt().sum(0)[:, None]]
 
     others: list[Chart] = [NonCentred()] if is_hierarchical(target.instance) else []
     for other in others + ([FlowNoise()] if isinstance(target.posterior.flow, Staged) else []):
         mean = identity.new_zeros(sets, 3, size, 1)
         mean[:, 2] = other.from_latents(modes.centre[:, :1], target)[0].permute(2, 0, 1).nan_to_num(0, 0, 0)
         parts.append(
-            Components(
-                other,
-                mean,
-                unit * identity.new_tensor([1.0, 1.0, 0.6])[:, None, None].expand(sets, -1, -1, -1),
-            )
+            Components(other, mean, unit * identity.new_tensor([1.0, 1.0, 0.6])[:, None, None].expand(sets, -1, -1, -1))
         )
         shares.append(identity.new_tensor([0.05, 0.4, 0.1]).expand(sets, -1))
     return Mixture(target, tuple(parts), _defended(torch.cat(shares, 1)))
@@ -266,13 +259,9 @@ def _with_helpers(mixture: Mixture, u: Tensor, shares: Tensor) -> Mixture:
     owners = 1 + first.log_densities(x)[:, 1:].argmax(1)
     root = 0.7 * first.root.take_along_dim(owners[..., None, None], 1)
     grown = Components(
-        first.chart,
-        torch.cat([first.mean, x.permute(2, 1, 0)[..., None]], 1),
-        torch.cat([first.root, root], 1),
+        first.chart, torch.cat([first.mean, x.permute(2, 1, 0)[..., None]], 1), torch.cat([first.root, root], 1)
     )
     own, others = mixture.log_shares.exp().tensor_split([first.mean.shape[1]], 1)
     return Mixture(
-        mixture.target,
-        (grown, *rest),
-        _defended(torch.cat([own, own.new_full((len(own), _HELPERS), 0.05), others], 1)),
+        mixture.target, (grown, *rest), _defended(torch.cat([own, own.new_full((len(own), _HELPERS), 0.05), others], 1))
     )

@@ -13,10 +13,7 @@ from torch import Tensor
 
 from sccnf.devices import seeded
 
-_WIDE_SHARE, _WIDE_SCALE = (
-    0.04,
-    2.5,
-)  # of the draws have one coordinate from a Student-t of 2 degrees, this wide
+_WIDE_SHARE, _WIDE_SCALE = (0.04, 2.5)  # of the draws have one coordinate from a Student-t of 2 degrees, this wide
 _PAGE_ELEMENTS, _LONGEST_PAGE = 1 << 22, 1 << 17
 _KEPT_PAGES = 4
 

@@ -42,11 +42,7 @@ class Request:
 
 @torch.no_grad()
 def answer(
-    posterior: Posterior,
-    binder: Binder,
-    data: DataSets,
-    trained_sizes: Mapping[str, tuple[int, int]],
-    request: Request,
+    posterior: Posterior, binder: Binder, data: DataSets, trained_sizes: Mapping[str, tuple[int, int]], request: Request
 ) -> Answers:
     """A sample of the rows goes first and is searched for lost modes. If one has any, every row is."""
     runtime = posterior.runtime
@@ -59,11 +55,7 @@ def answer(
     ladder, plain_noise = Ladder(request.ess, request.seed), Noise(request.seed, is_defensive=False)
     interval = 0.2 if sys.stderr.isatty() else 10
     bar = tqdm(
-        desc="inferring",
-        total=len(valid),
-        unit=" data sets",
-        disable=not request.progress,
-        mininterval=interval,
+        desc="inferring", total=len(valid), unit=" data sets", disable=not request.progress, mininterval=interval
     )
     with seeded(request.seed, runtime.device), bar:
         for is_audit in (True, False):

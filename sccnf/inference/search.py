@@ -19,6 +19,7 @@ from sccnf.runtime.prior import draw_prior
 _ROUNDS = ((24, 4), (48, 32), (160, 100))  # climbs, and candidates for each
 _FREE_CLIMBS, _LITTLE_WORK = 96, 2000  # so small a batch costs no more than a smaller one
 _ITERATIONS = 30
+_FAINT_PRIOR = 1e-10
 _LONELY_SHARE = 0.04
 _MOST_WORK = 1e9  # for one data set in one round
 
@@ -36,10 +37,7 @@ def find_modes(target: Target, best_draws: Tensor) -> tuple[Modes, Tensor]:
     instance, board, spread = target.instance, target.context.board, target.context.spread
     is_unfinished = torch.zeros(len(target), dtype=torch.bool, device=spread.device)
     if not Curvature.is_affordable(instance):
-        variances, nothing = (
-            spread.square()[:, None].expand_as(best_draws),
-            torch.full_like(best_draws[0], -math.inf),
-        )
+        variances, nothing = (spread.square()[:, None].expand_as(best_draws), torch.full_like(best_draws[0], -math.inf))
         return Modes(best_draws, variances, best_draws[:, None][:, :0], nothing), is_unfinished
 
     points = target.posterior.preparation.starting_points[board.families, :2, None].expand(-1, -1, len(target))
@@ -51,7 +49,9 @@ def find_modes(target: Target, best_draws: Tensor) -> tuple[Modes, Tensor]:
         part, known = target[active], found and found[active]
         starts = max(starts, _FREE_CLIMBS // len(part)) if instance.work < _LITTLE_WORK else starts
         u = _spread_out(part, starts, candidates) if known is None else _varied(part, known, starts, candidates)
-        u = u if found else torch.cat([best_draws, points, u], 1)
+        if found is None:  # where prior and data conflict, the data's own mode may lie beyond any prior draw
+            of_data = _climb(part, torch.cat([points, u[:, :2]], 1), _ITERATIONS // 3, _FAINT_PRIOR).centre
+            u = torch.cat([best_draws, points, of_data, u], 1)
         merged, lonely = distinct(board.curvature, _climb(part, u, _ITERATIONS), known)
         has_several = (merged.log_prob.isfinite().sum(0) > 1) & (found is None)
         found = found.replaced(active, merged) if found else merged
@@ -69,7 +69,7 @@ def _work(target: Target, iterations: int, candidates: int) -> int:
 
 
 def _spread_out(target: Target, starts: int, candidates: int) -> Tensor:
-    """Prior draws, up to 2.5 times wider. Picking by density would favour the largest basin, so any possible one will do."""
+    """Prior draws, up to 2.5 times wider. Any possible one will do: the densest would favour the largest basin."""
     u = draw_prior(target.instance, target.data, starts * candidates).unflatten(1, (starts, candidates))
     centre = target.context.centre[..., None, None]
     u = centre + (u - centre) * (1 + 1.5 * torch.rand_like(u[:1]))
@@ -122,10 +122,12 @@ def _scan_until_settled(target: Target, modes: Modes) -> tuple[Modes, bool]:
     return modes, starts > _SCAN_CLIMBS
 
 
-def _climb(target: Target, u: Tensor, iterations: int) -> Modes:
+def _climb(target: Target, u: Tensor, iterations: int, prior_power: float = 1.0) -> Modes:
     curvature, flat = target.context.board.curvature, u.flatten(1)
     anchors = [
-        find_anchor(curvature, target.data[:, part % len(target)], flat[:, part], target.context.spread, iterations)
+        find_anchor(
+            curvature, target.data[:, part % len(target)], flat[:, part], target.context.spread, iterations, prior_power
+        )
         for part in torch.arange(flat.shape[1], device=u.device).split(sets_at_once(curvature))
     ]
     parts = zip(*((x.centre, x.factor.variances, x.factor.slopes, x.log_prob) for x in anchors), strict=True)

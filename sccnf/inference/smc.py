@@ -162,14 +162,9 @@ class _Mover:
                 x = x.detach().requires_grad_()
                 u = self.chart.to_latents(x, self.target)
                 log_joint = self.target.instance.log_joint(u, self.target.data).nan_to_num(-math.inf, neginf=-math.inf)
-                log_reference = self.reference.log_density(u) if (power < 1).any() else torch.zeros_like(log_joint)
+                log_reference = self.reference.log_density(u if (power < 1).any() else u.detach())
                 energy = power * log_joint + (1 - power) * log_reference + self.chart.from_latents(u, self.target)[1]
                 (gradient,) = torch.autograd.grad(energy, x, torch.ones_like(energy))
-            return [
-                energy.detach(),
-                gradient.nan_to_num(0, 0, 0),
-                u.detach(),
-                (log_joint - log_reference).detach(),
-            ]
+            return [energy.detach(), gradient.nan_to_num(0, 0, 0), u.detach(), (log_joint - log_reference).detach()]
 
         return in_pieces(evaluate, x, self.target.instance.elements + self.reference.elements)

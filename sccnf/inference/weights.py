@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 HIGHEST_K_HAT = 0.7
-_FLAT = 1e-3  # tail weights that differ by less are rounding noise, not a tail
+_NO_TAIL = 2.0  # a Pareto law fitted to weights within this factor describes their bumps or rounding, not a tail
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,11 @@ def weigh(log_weights: Tensor, u: Tensor | None = None) -> Weights:
 
     levels = (torch.arange(length, dtype=raw.dtype, device=raw.device)[:, None] + 0.5) / length
     smoothed = (threshold + scale * torch.expm1(-k_hat * torch.log1p(-levels)) / k_hat).clamp(max=1)
-    is_flat = threshold > 1 - _FLAT
+    is_flat = threshold > 1 / _NO_TAIL
     smoothed = torch.where(smoothed.isfinite().all(0) & ~is_flat & (threshold > 0), smoothed, tail)
     shares = raw.scatter(0, places[:-1].flip(0), smoothed)
-    k_hat = torch.where(is_flat, 0.0, k_hat.nan_to_num(math.inf, math.inf))
+    k_hat = k_hat.nan_to_num(math.inf, math.inf)
+    k_hat = torch.where(is_flat, torch.minimum(k_hat, (tail / threshold).log().mean(0)), k_hat)  # Hill's estimate
     ess = effective_size(raw)
     if u is not None and len(u):
         ess = torch.minimum(ess, _moment_ess(raw / raw.sum(0), u))

@@ -55,6 +55,9 @@ class Cauchy(_Symmetric):
     def standard_log_cdf(self, z: Tensor) -> Tensor:
         return (torch.atan2(torch.ones_like(z), -z) / math.pi).log()
 
+    def tail_weight(self, x: Tensor) -> Tensor:
+        return (4 / (1 + ((x - self.loc) / self.scale).square())).clamp(max=1)
+
 
 class Laplace(_Symmetric):
     scale_information = 1.0
@@ -86,6 +89,9 @@ class StudentT(_Symmetric):
 
     def proxy(self) -> tuple[Tensor, Tensor]:
         return self.loc, self.scale * ((self.df + 3) / (self.df + 1)).sqrt()
+
+    def tail_weight(self, x: Tensor) -> Tensor:
+        return ((self.df + 3) / (self.df + ((x - self.loc) / self.scale).square())).clamp(max=1)
 
 
 class Gumbel(Kernel):

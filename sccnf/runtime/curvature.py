@@ -7,7 +7,7 @@ autograd graph, and passes through ODE solvers and branches alike.
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -61,9 +61,7 @@ class Curvature:
         if mask.listed_data is not None:  # only a faithful or a full mask holds every factor
             order = range(len(mask))
             mask = replace(
-                mask,
-                levels=tuple(slice(k, k + 1) for k in order),
-                parents=tuple(tuple(order[:k][::-1]) for k in order),
+                mask, levels=tuple(slice(k, k + 1) for k in order), parents=tuple(tuple(order[:k][::-1]) for k in order)
             )
         self.instance, self.pattern = instance, Pattern(mask, instance.store)
         colours = colour(mask.parents)
@@ -96,53 +94,51 @@ class Curvature:
         )
         return bool(self.at(u, data, u * 1e-3, u).spreads)
 
-    def at(self, u: Tensor, data: Tensor, steps: Tensor, prior_spread: Tensor) -> Local:
+    def at(self, u: Tensor, data: Tensor, steps: Tensor, prior_spread: Tensor, prior_power: float = 1.0) -> Local:
         """``u``, the finite-difference ``steps`` and each node's ``prior_spread`` are (nodes, sets)."""
         nudged = u[:, None] + self._nudged * steps[:, None]
         terms, _ = self.instance.terms(nudged, data)
         unused = u.new_zeros(len(self.instance.inverse.hidden), 1, 1)
-        coordinates, in_spreads = (
-            self.instance.coordinates(x, unused) for x in (nudged, nudged / prior_spread[:, None])
-        )
+        coordinates = self.instance.coordinates(nudged, unused)
         inverse_steps = torch.cat([1 / steps, torch.zeros_like(u[:1])])
         log_prob, gradient = torch.zeros_like(u[0]), torch.zeros_like(inverse_steps)
         precision, spreads = self.pattern.zeros(u), {}
         for site, term in terms.items():
-            log_prob = log_prob + term.log_prob[:, 0].sum(0)
+            power = power_of(site, prior_power)
+            log_prob = log_prob + power * term.log_prob[:, 0].sum(0)
             if (layout := self._layouts.get(site)) is None:
                 continue
-            per_step = inverse_steps[layout.nodes]
-
-            def derivative(change: Tensor, layout: Layout = layout, per_step: Tensor = per_step) -> Tensor:
-                """From (factors, parts, colours, sets) to (rows of the layout, parts, nodes in the row, sets)."""
-                change = change.nan_to_num(0, 0, 0).expand(-1, -1, self.colours, u.shape[1])
-                change = change.flatten(0, 1)[None] if len(layout.nodes) == 1 else change
-                rows = torch.arange(len(change), device=u.device)[:, None]
-                return change.transpose(1, 2)[rows, layout.colours].transpose(1, 2) * per_step[:, None]
-
+            derivative = partial(self._derivative, layout, inverse_steps[layout.nodes])
             scores = _change(term.log_prob)[:, None]
             summed = scores.sum(0, keepdim=True) if len(layout.nodes) == 1 else scores
-            add_at(gradient, layout.nodes.flatten(), derivative(summed).flatten(0, 2))
+            add_at(gradient, layout.nodes.flatten(), power * derivative(summed).flatten(0, 2))
 
             own = None if site.is_data or site.is_discrete else self.instance.part(coordinates, site)
             residual, log_scale, proxy = _whitened_changes(site, term, own)
             if residual is None and own is not None:  # a Gaussian as wide as the prior stands for it
-                residual = _change(self.instance.part(in_spreads, site)).reshape(
-                    site.factors, -1, self.colours, u.shape[1]
-                )
-            roots = [derivative(scores if residual is None else residual)]
+                in_spreads = self.instance.part(self.instance.coordinates(nudged / prior_spread[:, None], unused), site)
+                residual = _change(in_spreads).reshape(site.factors, -1, self.colours, u.shape[1])
+            root = derivative(scores if residual is None else residual)
+            information = _outer_products(root)
             if log_scale is not None and term.kernel is not None:
-                roots.append(derivative(log_scale))
-                if own is not None and proxy is not None and len(layout.nodes) == site.factors:
+                log_scale = derivative(log_scale)
+                information = information + term.kernel.scale_information * _outer_products(log_scale)
+                if own is not None and proxy is not None and len(layout.nodes) == site.factors and power == 1:
                     offset = (own - proxy[0])[..., 0, :].reshape(site.factors, -1)
-                    spreads[site] = Spread(layout, roots[0][:, 0], roots[1][:, 0], proxy[1][..., :1, :], offset)
-                roots[1] = roots[1] * math.sqrt(term.kernel.scale_information)
-            add_at(
-                precision,
-                layout.entries.flatten(),
-                reduce(torch.add, map(_outer_products, roots)).flatten(0, 2),
-            )
+                    spreads[site] = Spread(layout, root[:, 0], log_scale[:, 0], proxy[1][..., :1, :], offset)
+            add_at(precision, layout.entries.flatten(), power * information.flatten(0, 2))
         return Local(impossible_if_undefined(log_prob), gradient[:-1], precision, spreads)
+
+    def _derivative(self, layout: Layout, per_step: Tensor, change: Tensor) -> Tensor:
+        """From (factors, parts, colours, sets) to (rows of the layout, parts, nodes in the row, sets)."""
+        change = change.nan_to_num(0, 0, 0).expand(-1, -1, self.colours, per_step.shape[-1])
+        change = change.flatten(0, 1)[None] if len(layout.nodes) == 1 else change
+        rows = torch.arange(len(change), device=change.device)[:, None]
+        return change.transpose(1, 2)[rows, layout.colours].transpose(1, 2) * per_step[:, None]
+
+
+def power_of(site: Site, prior_power: float) -> float:
+    return 1.0 if site.is_data or site.is_discrete else prior_power
 
 
 def _change(x: Tensor) -> Tensor:
@@ -183,10 +179,14 @@ def _whitened_changes(
         joined = torch.cat([part.flatten(-2).expand(*shape, -1) for part in parts], -1)
         return by_factor(joined.movedim(-1, LAST)), None, None
 
+    if kernel is not None and (root := kernel.information_root()) is not None:
+        return by_factor(_change(root)), None, None
     if kernel is None or (proxy := kernel.proxy() if own is None else kernel.latent_proxy()) is None:
         return None, None, None
     loc, scale = proxy
-    residual = by_factor(_change(-loc if own is None else own - loc) / scale[..., :1, :])
+    weight = None if term.value is None else kernel.tail_weight(term.value)
+    width = scale[..., :1, :] if weight is None else scale[..., :1, :] * weight[..., :1, :].rsqrt()
+    residual = by_factor(_change(-loc if own is None else own - loc) / width)
     if scale.shape[-2] == 1 or not kernel.scale_information:
         return residual, None, None
     return residual, by_factor(_change(scale) / scale[..., :1, :]), proxy

@@ -99,7 +99,7 @@ class Designs:
 
     def describe_failures(self) -> Sequence[str]:
         return [
-            f"{place} overflowed or was undefined in {100 * count / self.simulated:.3g}% of {self.simulated:,} simulations"
+            f"{place} overflowed or was undefined in {100 * count / self.simulated:.3g}% of the simulations"
             for place, count in self.failures.most_common()
             if count
         ]

@@ -175,3 +175,6 @@ class Categorical(_Count):
 
     def sample(self, shape: Shape) -> Tensor:
         return draw_index(log_shares(self), shape)
+
+    def information_root(self) -> Tensor:
+        return 2 * (log_shares(self) / 2).exp()

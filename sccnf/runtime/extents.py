@@ -20,19 +20,13 @@ Labels = Mapping[str, tuple[str, ...]]  # for a size that counts groups, their n
 class Extents:
     def __init__(self, compilation: Compilation) -> None:
         self.example = compilation.check(Extent())
-        self.lengths, self.free_sizes = (
-            find_lengths(compilation, self.example),
-            free_sizes(compilation, self.example),
-        )
+        self.lengths, self.free_sizes = (find_lengths(compilation, self.example), free_sizes(compilation, self.example))
         self.labelled = {name: x.size for name, x in self.example.groupings.items() if name not in compilation.given}
 
     def schema(self, *roles: str) -> Schema:
         """With the arrays of these roles required, and labels always."""
         program, shapes = self.example, array_shapes(self.example)
-        required = (
-            *(name for name, found in program.roles.items() if found.intersection(roles)),
-            *self.labelled,
-        )
+        required = (*(name for name, found in program.roles.items() if found.intersection(roles)), *self.labelled)
         optional = [name for name, found in program.roles.items() if "observed" in found and name not in required]
         axes = {name: len(shapes[name]) for name in (*required, *optional)}
         axes |= {name: value.ndim for name, value in program.constants.items()} | dict.fromkeys(program.sizes, 0)
@@ -106,10 +100,7 @@ class Extents:
             if int(block.rows[k]) not in faults:
                 members[key].append(k)
         for chosen in members.values():
-            part, sizes = (
-                block.take(np.array(chosen)),
-                {size: int(x[chosen[0]]) for size, x in stated.items()},
-            )
+            part, sizes = (block.take(np.array(chosen)), {size: int(x[chosen[0]]) for size, x in stated.items()})
             arrays, censored = dict(part.arrays), dict(part.censored)
             for x in (length for length in lengths if length.size in sizes):
                 end = max(0, x.factor * sizes[x.size] + x.offset)

@@ -34,6 +34,7 @@ class Term:
     log_prob: Tensor
     kernel: Kernel | None = None
     counted: Tensor | None = None
+    value: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -138,10 +139,7 @@ class Instance:
             site: ~join([values[site.target]])[:, 0].isfinite().all(0) for site in self.sites if site not in inputs
         }
         return Simulation(
-            coordinates[self.nodes],
-            data,
-            {k: x[..., 0, :].movedim(-1, 0) for k, x in named.items()},
-            failures,
+            coordinates[self.nodes], data, {k: x[..., 0, :].movedim(-1, 0) for k, x in named.items()}, failures
         )
 
     # Density in unconstrained space
@@ -185,7 +183,7 @@ class Instance:
                 counted = ~is_blank[self.graph.data.slices[site]].unflatten(0, (site.factors, -1))[:, 0]
             elif site in self._barren:
                 counted = ~self._barren[site]
-            terms[site] = Term(log_prob if counted is None else torch.where(counted, log_prob, 0.0), kernel, counted)
+            terms[site] = Term(log_prob if counted is None else torch.where(counted, log_prob, 0.0), kernel, counted, x)
         return terms, values, unsolved
 
     def _enumerated(self, summation: Summation, u: Tensor, data: Tensor) -> tuple[dict[Site, Tensor], Tensor | None]:

@@ -95,6 +95,17 @@ class Kernel:
         """
         return None
 
+    def information_root(self) -> Tensor | None:
+        """For a law without a proxy: a vector whose squared change is the Fisher information of a change."""
+        return None
+
+    def tail_weight(self, x: Tensor) -> Tensor | None:
+        """For a heavy-tailed law, the share of the proxy's information that this value carries.
+
+        Without it a climb that starts far out in the tail would see next to no slope, and stop.
+        """
+        return self._base.tail_weight(x) if self._base is not None and not self.event_axes and self.proxy() else None
+
     def latent_proxy(self) -> tuple[Tensor, Tensor] | None:
         """The same, if it describes this law's own unconstrained coordinates."""
         return None if self._base is not None or self.region.kind != "real" else self.proxy()

@@ -63,6 +63,9 @@ class Multinomial(Kernel):
             left = left - counts[-1]
         return torch.stack([*counts, left], LAST).masked_fill(shares.isnan(), math.nan)
 
+    def information_root(self) -> Tensor:
+        return 2 * self.total_count.sqrt().unsqueeze(LAST) * (log_shares(self) / 2).exp()
+
 
 class LKJCholesky(Kernel):
     def log_prob(self, x: Tensor) -> Tensor:

@@ -106,10 +106,8 @@ def _outside_support(instance: Instance, data: Tensor, only_inputs: bool) -> Ite
                 infinite if end is None else float(end.expand_as(x)[..., 0, column].flatten()[place])
                 for end, infinite in ((region.low, -math.inf), (region.high, math.inf))
             )
-            yield (
-                column,
-                f"{numbering.name(number)} is {data[number, column]:.15g}, but must be {region.describe(low, high, is_open)}",
-            )
+            allowed = region.describe(low, high, is_open)
+            yield (column, f"{numbering.name(number)} is {data[number, column]:.15g}, but must be {allowed}")
 
 
 def needed_blanks(instance: Instance, data: Tensor) -> Iterator[tuple[int, str]]:

@@ -26,7 +26,7 @@ class _Level:
 
 @dataclass(frozen=True)
 class Factor:
-    """A Gaussian as conditionals: node i has ``variances[i]``, and a mean that moves with its parents by ``slopes[i]``."""
+    """A Gaussian as each node's variance given its parents, and the slopes of its mean on them."""
 
     variances: Tensor
     slopes: Tensor

@@ -47,7 +47,7 @@ class Schedule:
 
     seconds: float | None = None
     steps: int | None = None
-    plateau: Plateau = Plateau()  # noqa: RUF009 (frozen)
+    plateau: Plateau = Plateau()
     warmup_steps: int = 30
     cooling_share: float = 0.4
 

@@ -38,11 +38,7 @@ def run(capsys, tmp_path, monkeypatch):
 def test_compile_prints_plates(run):
     status, out, _ = run("compile", SCHOOLS)
     assert status == 0
-    assert (
-        "  for i = 7 to 0:\n    q(theta[i] | mu, tau, y[i])\n" in out
-        and "41 edges" in out
-        and "51 of 180" in out
-    )
+    assert "  for i = 7 to 0:\n    q(theta[i] | mu, tau, y[i])\n" in out and "41 edges" in out and "51 of 180" in out
 
 
 def test_compile_json_names_every_element(run):
@@ -81,16 +77,13 @@ def test_compile_never_imports_torch(tmp_path):
         tmp_path / "c.json",
     ]
     arguments += ["--data", EXAMPLES / "data/pharmacokinetics.csv"]
-    script = "import sys; from sccnf.cli.main import main; assert main(sys.argv[1:]) == 0; assert 'torch' not in sys.modules"
+    script = "import sys; from sccnf.cli.main import main; exit(main(sys.argv[1:]) or 'torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", script, *arguments], check=True, capture_output=True)
     assert len(Image.open(tmp_path / "plot.png").getcolors(1 << 20)) > 50
 
 
 def test_simulate_train_and_infer(run):
-    assert (
-        run("simulate", "model.ppl", "-n", 200, "-o", "data.csv", "--truth", "truth.csv", "--set", "c=0.1")[0]
-        == 0
-    )
+    assert run("simulate", "model.ppl", "-n", 200, "-o", "data.csv", "--truth", "truth.csv", "--set", "c=0.1")[0] == 0
     status, out, err = run("train", "model.ppl", "-o", "model.sccnf", "--steps", 60, "--set", "c=0.1")
     assert (status, out) == (0, "") and "symmetric KL" in err
     status, out, err = run("infer", "model.sccnf", "data.csv", "--draws", "draws.npz", "--ess", 300)
@@ -101,11 +94,7 @@ def test_simulate_train_and_infer(run):
         f"{name}.{x}" for name in ("mu", "twice") for x in ("mean", "sd", "q5", "q50", "q95")
     ]
     assert 0.82 < truth["mu"].between(summary["mu.q5"], summary["mu.q95"]).mean() < 0.97
-    assert (
-        draws["mu"].shape == (200, 300)
-        and draws["id"][7] == "7"
-        and np.array_equal(draws["twice"], 2 * draws["mu"])
-    )
+    assert draws["mu"].shape == (200, 300) and draws["id"][7] == "7" and np.array_equal(draws["twice"], 2 * draws["mu"])
     assert run("infer", "model.sccnf", "data.csv", "--ess", 300)[1] == out
     assert run("infer", "model.sccnf", "data.csv", "--ess", 300, "--seed", 1)[1] != out
 
@@ -113,18 +102,12 @@ def test_simulate_train_and_infer(run):
 def test_failures_set_the_exit_status_but_the_summary_is_written(run):
     Path("mixed.csv").write_text("id,y[0],y[1]\n=1+1,1,2\n007,-1,2\n")
     Path("bad.csv").write_text("y[0],y[1]\n-1,2\n")
-    status, _, err = run(
-        "infer", "model.ppl", "mixed.csv", "-o", "out.tsv", "--steps", 5, "--save", "guide.sccnf"
-    )
+    status, _, err = run("infer", "model.ppl", "mixed.csv", "-o", "out.tsv", "--steps", 5, "--save", "guide.sccnf")
     summary = pd.read_csv("out.tsv", sep="\t", dtype={"id": str})
     assert status == 0 and "y[0] is -1, but must be a finite number above 0" in err
     assert summary["id"].tolist() == ["'=1+1", "007"] and summary["verdict"].tolist() == ["ok", "invalid"]
     assert summary.iloc[1, 4:].isna().all()
-    for arguments in (
-        ("guide.sccnf", "mixed.csv", "--strict"),
-        ("guide.sccnf", "bad.csv"),
-        ("model.ppl", "bad.csv"),
-    ):
+    for arguments in (("guide.sccnf", "mixed.csv", "--strict"), ("guide.sccnf", "bad.csv"), ("model.ppl", "bad.csv")):
         status, out, _ = run("infer", *arguments)
         assert status == 1 and "invalid" in out
 
@@ -166,7 +149,7 @@ def test_every_example_answers_its_table(run, model):
 @pytest.mark.parametrize("suffix", ["csv", "json", "npz"])
 def test_simulated_tables_of_varying_size_read_back(run, suffix):
     Path("sized.ppl").write_text(
-        "size N in [1, 4]\nm ~ Normal(0, 1)\nfor i in range(N) { z[i] ~ Normal(m, 1); observe y[i] ~ Poisson(exp(z[i])) }"
+        "size N in [1, 4]\nm ~ Normal(0, 1)\nfor i in range(N) { z[i] ~ Normal(m, 1); observe y[i] ~ Normal(z[i], 1) }"
     )
     assert run("simulate", "sized.ppl", "-n", 12, "-o", f"data.{suffix}", "--truth", "truth.csv")[0] == 0
     summary = pd.read_csv(io.StringIO(run("infer", "sized.ppl", f"data.{suffix}", "--steps", 5)[1]))

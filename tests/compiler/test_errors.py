@@ -14,12 +14,8 @@ from sccnf.compiler.parser import build_parser
 from sccnf.compiler.program import Extent
 
 WRONG = sorted((Path(__file__).parent / "wrong").glob("*.ppl"))
-EXAMPLES = [
-    path.read_text(encoding="utf-8") for path in sorted(Path(str(files("sccnf.models"))).glob("*.ppl"))
-]
-EXAMPLES += [
-    path.read_text() for path in sorted((Path(__file__).parents[2] / "benchmarks/models").glob("[ps]*/*.ppl"))
-]
+EXAMPLES = [path.read_text(encoding="utf-8") for path in sorted(Path(str(files("sccnf.models"))).glob("*.ppl"))]
+EXAMPLES += [path.read_text() for path in sorted((Path(__file__).parents[2] / "benchmarks/models").glob("[ps]*/*.ppl"))]
 
 
 def compiled(text, name="model.ppl"):
@@ -51,9 +47,7 @@ def test_the_grammar_has_no_conflicts():
         ("x ~ Normal(zeros(1e6), 1)", "latents"),
         ("x ~ Normal(zeros(5000), 1)\nobserve y ~ Normal(sum(x), 1)", "edges"),
         (
-            "def f0(x) = x\n"
-            + "".join(f"def f{k + 1}(x) = f{k}(x) + f{k}(x)\n" for k in range(30))
-            + "y = f30(1)",
+            "def f0(x) = x\n" + "".join(f"def f{k + 1}(x) = f{k}(x) + f{k}(x)\n" for k in range(30)) + "y = f30(1)",
             "operations",
         ),
         ("x ~ Normal(zeros(19000), 1)\nobserve y ~ Normal(cumsum(x), 1)", "dependencies"),
@@ -78,7 +72,8 @@ def test_a_file_saved_on_windows_compiles_alike(tmp_path):
 def mutated(rng):
     tokens = re.findall(r"\w+|\*\*|\s+|.", re.sub(r"#.*", "", rng.choice(EXAMPLES)))
     words = [k for k, token in enumerate(tokens) if token.strip()]
-    spare = "0 1 -1 2.5 1e999 [] [1,2] zeros(0) ones([2,2]) None : , i N sum reshape Mixture Truncated ode observe input const @ if"
+    spare = "0 1 -1 2.5 1e999 [] [1,2] zeros(0) ones([2,2]) None : , i N"
+    spare += " sum reshape Mixture Truncated ode observe input const @ if"
     for place in rng.sample(words, rng.randint(1, 2)):
         is_word = tokens[place][0].isalnum()
         alike = [tokens[k] for k in words if tokens[k][:1].isalnum() == is_word]
@@ -90,11 +85,7 @@ def mutated(rng):
 def test_any_text_gives_a_program_or_a_located_error(seed):
     rng, outcomes = random.Random(seed), set()
     for count in range(1000):
-        text = (
-            mutated(rng)
-            if count % 10
-            else "".join(rng.choices("xy01 ~=[](){}:,\n#é\0'*-", k=rng.randint(0, 30)))
-        )
+        text = mutated(rng) if count % 10 else "".join(rng.choices("xy01 ~=[](){}:,\n#é\0'*-", k=rng.randint(0, 30)))
         try:
             outcomes.add(as_text(compiled(text))[:5])
         except CompileError as error:

@@ -51,9 +51,7 @@ def test_inverse_is_faithful_and_minimal_on_random_graphs(mode):
             assert parents <= known, text
             assert nx.is_d_separator(graph, {latent}, known - parents, parents), text
             for parent in parents:
-                assert not nx.is_d_separator(
-                    graph, {latent}, (known - parents) | {parent}, parents - {parent}
-                ), text
+                assert not nx.is_d_separator(graph, {latent}, (known - parents) | {parent}, parents - {parent}), text
             known.add(latent)
         assert known == set(graph)
 
@@ -72,9 +70,7 @@ def test_order_is_that_of_the_published_algorithm(mode):
 
         while left:
             upstream = graph.pred if mode == "forward" else graph.succ
-            node = min(
-                (n for n in left if left.isdisjoint(upstream[n])), key=lambda n: (len(missing(n)), int(n[1:]))
-            )
+            node = min((n for n in left if left.isdisjoint(upstream[n])), key=lambda n: (len(missing(n)), int(n[1:])))
             moral.add_edges_from(missing(node))
             moral.remove_node(node)
             left.remove(node)
@@ -90,9 +86,7 @@ def test_auto_takes_the_sparser_mode():
 
 def test_eight_schools_has_the_edges_counted_by_hand():
     source = read_source(files("sccnf.models") / "eight_schools.ppl")
-    edges = {
-        mode: Compilation(source, mode=mode).at(Extent()).edges for mode in ("auto", "reverse", "forward")
-    }
+    edges = {mode: Compilation(source, mode=mode).at(Extent()).edges for mode in ("auto", "reverse", "forward")}
     assert edges == {"auto": 41, "reverse": 41, "forward": 81}
 
 
@@ -103,10 +97,7 @@ def test_inverse_is_the_same_under_any_hash_seed():
     )
     outputs = {
         subprocess.run(
-            [sys.executable, "-c", script],
-            env={**os.environ, "PYTHONHASHSEED": seed},
-            capture_output=True,
-            check=True,
+            [sys.executable, "-c", script], env={**os.environ, "PYTHONHASHSEED": seed}, capture_output=True, check=True
         ).stdout
         for seed in ("1", "2", "12345")
     }
@@ -123,9 +114,7 @@ def test_masks_read_only_earlier_levels(kind):
     for seed in range(50):
         inverse = invert(random_model(seed)[1])
         mask, faithful = build_mask(inverse, kind, seed), build_mask(inverse)
-        assert all(
-            parent < level.start for level in mask.levels for found in mask.parents[level] for parent in found
-        )
+        assert all(parent < level.start for level in mask.levels for found in mask.parents[level] for parent in found)
         nodes, data = len(mask), len(inverse.graph.data)
         expected = nodes * (nodes + 1) // 2 + nodes * data if kind == "dense" else faithful.matrix().sum()
         assert mask.matrix().sum() == expected
@@ -134,7 +123,5 @@ def test_masks_read_only_earlier_levels(kind):
 def test_large_plates_and_chains_compile_without_expanding_their_inverse():
     plate = "size N\na ~ Normal(0, 1)\nfor i in range(N) { input x[i]; observe y[i] ~ Normal(a * x[i], 1) }"
     assert invert(plate, N=100_000).edges == 200_000
-    chain = (
-        "size N\nfor t in range(N) { z[t] ~ Normal(z[t - 1] if t else 0, 1); observe y[t] ~ Normal(z[t], 1) }"
-    )
+    chain = "size N\nfor t in range(N) { z[t] ~ Normal(z[t - 1] if t else 0, 1); observe y[t] ~ Normal(z[t], 1) }"
     assert invert(chain, N=2000).edges == 1999 + 2000 * 2001 // 2

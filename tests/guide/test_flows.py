@@ -167,8 +167,7 @@ def test_one_tangent_pass_gives_the_exact_divergence(augment):
         torch.tensor(0.3).double(),
     )
     torch.testing.assert_close(
-        velocity.with_divergence(t, z, [context.drive]),
-        autograd_divergence(velocity, t, z, [context.drive], None),
+        velocity.with_divergence(t, z, [context.drive]), autograd_divergence(velocity, t, z, [context.drive], None)
     )
 
 

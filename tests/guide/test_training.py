@@ -21,10 +21,7 @@ def conjugate_kl(guide):
     """The forward KL to the exact posterior, Normal(0.8 y, √0.2)."""
     values = guide.model.simulate(4000, seed=5)
     return float(
-        (
-            stats.norm(0.8 * values["y"], math.sqrt(0.2)).logpdf(values["mu"])
-            - guide.log_prob(values).numpy()
-        ).mean()
+        (stats.norm(0.8 * values["y"], math.sqrt(0.2)).logpdf(values["mu"]) - guide.log_prob(values).numpy()).mean()
     )
 
 

@@ -5,6 +5,7 @@ The guides get only a few steps: an answer has to be right however poor the guid
 
 import math
 import warnings
+from functools import partial
 
 import numpy as np
 import pytest
@@ -50,9 +51,7 @@ def test_posterior_piled_against_a_bound():
 
 
 def test_support_of_the_data_depends_on_a_latent():
-    result = infer(
-        "theta ~ LogNormal(0, 1)\nobserve x ~ Uniform(zeros(5), theta)", {"x": [0.8, 2.9, 1.7, 2.2, 0.4]}
-    )
+    result = infer("theta ~ LogNormal(0, 1)\nobserve x ~ Uniform(zeros(5), theta)", {"x": [0.8, 2.9, 1.7, 2.2, 0.4]})
     check(result, 0, -8.6373, theta=(3.4373, 0.6240))
     assert result.draws["theta"].min() >= 2.9
 
@@ -90,9 +89,7 @@ def test_vague_priors():
 def test_neck_and_mouth_of_a_funnel(flow):
     source = """mu ~ Normal(0, 5); tau ~ HalfCauchy(5)
     for j in range(6) { theta[j] ~ Normal(mu, tau); observe y[j] ~ Normal(theta[j], 1) }"""
-    result = infer(
-        source, {"y": [[0.4, -0.3, 0.1, 0.6, -0.5, 0.2], [9, -7, 2, 14, -11, 4]]}, steps=5, flow=flow
-    )
+    result = infer(source, {"y": [[0.4, -0.3, 0.1, 0.6, -0.5, 0.2], [9, -7, 2, 14, -11, 4]]}, steps=5, flow=flow)
     check(result, 0, -10.8540, mu=(0.0825, 0.4979), tau=(0.5227, 0.4896), theta_0=(0.1502, 0.5896))
     check(result, 1, -23.6458, mu=(1.1372, 3.0906), tau=(9.8252, 3.3288), theta_0=(8.8977, 0.9956))
     assert (result.draws["tau"][0] < 0.1).mean() == pytest.approx(0.139, abs=0.025)
@@ -195,8 +192,7 @@ def test_censoring():
 
 def test_discrete_latent():
     result = infer(
-        "z ~ Bernoulli(0.3)\nmu ~ Normal(2 * z, 1)\nobserve y ~ Normal(mu * ones(3), 1)",
-        {"y": [1.4, 0.9, 2.0]},
+        "z ~ Bernoulli(0.3)\nmu ~ Normal(2 * z, 1)\nobserve y ~ Normal(mu * ones(3), 1)", {"y": [1.4, 0.9, 2.0]}
     )
     check(result, 0, -4.2810, z=(0.4508, math.sqrt(0.4508 * 0.5492)), mu=(1.3004, 0.5585))
     assert set(result.draws["z"].ravel()) == {0, 1}
@@ -212,15 +208,11 @@ def test_unbounded_count_is_refused_and_a_bounded_one_answered():
 @pytest.mark.parametrize(("alpha", "log_evidence"), [(0.5, -7.4349), (0.001, -17.4066)])
 def test_simplex(alpha, log_evidence):
     counts = np.array([12, 0, 5, 3])
-    result = infer(
-        f"p ~ Dirichlet({alpha} * ones(4))\nobserve counts ~ Multinomial(20, p)", {"counts": counts}
-    )
+    result = infer(f"p ~ Dirichlet({alpha} * ones(4))\nobserve counts ~ Multinomial(20, p)", {"counts": counts})
     mean = (counts + alpha) / (20 + 4 * alpha)
     sd = np.sqrt(mean * (1 - mean) / (21 + 4 * alpha))
     # At the small alpha nearly all of p[1]'s variance lies in one draw of a thousand.
-    check(
-        result, 0, log_evidence, **{f"p_{k}": (mean[k], sd[k]) for k in range(4) if counts[k] or alpha > 0.1}
-    )
+    check(result, 0, log_evidence, **{f"p_{k}": (mean[k], sd[k]) for k in range(4) if counts[k] or alpha > 0.1})
     assert result.draws["p"].min() >= 0 and result.draws["p"].sum(-1) == pytest.approx(1)
 
 
@@ -239,15 +231,32 @@ def test_order_of_rows_and_columns_is_moot_where_it_should_be(tmp_path):
 
 
 def test_order_matters_in_a_recursion():
-    source = (
-        "rho ~ Uniform(-1, 1)\nfor t in range(6) { observe y[t] ~ Normal(rho * (y[t - 1] if t else 0), 0.5) }"
-    )
-    rows = [
-        [0.5, 1.1, 1.6, 1.2, 0.4, -0.3],
-        [1.6, -0.3, 1.2, 0.4, 1.1, 0.5],
-        [0.5, None, 1.6, 1.2, 0.4, -0.3],
-    ]
+    source = "rho ~ Uniform(-1, 1)\nfor t in range(6) { observe y[t] ~ Normal(rho * (y[t - 1] if t else 0), 0.5) }"
+    rows = [[0.5, 1.1, 1.6, 1.2, 0.4, -0.3], [1.6, -0.3, 1.2, 0.4, 1.1, 0.5], [0.5, None, 1.6, 1.2, 0.4, -0.3]]
     result = infer(source, [{"y": y} for y in rows])
     check(result, 0, -6.8215, rho=(0.7453, 0.1622))
     check(result, 1, -13.9455, rho=(0.1154, 0.2140))
     check_withheld(result, 2, "invalid", "y[1] is blank")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        test_posterior_piled_against_a_bound,
+        test_support_of_the_data_depends_on_a_latent,
+        test_units_do_not_matter,
+        test_vague_priors,
+        partial(test_neck_and_mouth_of_a_funnel, "staged"),
+        partial(test_a_small_second_mode, "anchor"),
+        test_missing_values,
+        test_censoring,
+        test_discrete_latent,
+        partial(test_simplex, 0.5, -7.4349),
+    ],
+    ids=range(10),
+)
+def test_the_top_rung_gives_the_same_answers(case, monkeypatch):
+    monkeypatch.setattr("sccnf.inference.importance.HIGHEST_K_HAT", -math.inf)
+    monkeypatch.setattr("sccnf.inference.ladder.FLOW_BUDGET", 1)
+    monkeypatch.setattr("sccnf.inference.ladder.ADAPTED_BUDGET", 1)
+    case()

@@ -88,28 +88,21 @@ def test_smc_alone_finds_the_closed_form(only_smc):
 
 
 def test_a_long_chain_and_a_wide_hierarchy_match_their_closed_forms():
-    chain = "size T in [20, 40]\nfor t in range(T) { z[t] ~ Normal(z[t - 1] if t else 0, 1); observe y[t] ~ Normal(z[t], 0.5) }"
-    hierarchy = "size T in [20, 40]\nmu ~ Normal(0, 3)\nfor j in range(T) { z[j] ~ Normal(mu, 1); observe y[j] ~ Normal(z[j], 0.5) }"
+    plate = "for t in range(T) {{ z[t] ~ Normal({}, 1); observe y[t] ~ Normal(z[t], 0.5) }}"
+    chain = "size T in [20, 40]\n" + plate.format("z[t - 1] if t else 0")
+    hierarchy = "size T in [20, 40]\nmu ~ Normal(0, 3)\n" + plate.format("mu")
     steps = np.arange(1, 101)
-    for source, covariance in (
-        (chain, np.minimum.outer(steps, steps)),
-        (hierarchy, 9 + np.diag([0, *[1] * 100])),
-    ):
+    for source, covariance in ((chain, np.minimum.outer(steps, steps)), (hierarchy, 9 + np.diag([0, *[1] * 100]))):
         y = sccnf.compile_source(source, {"T": 100}).simulate(2, seed=0)["y"].numpy()
         summary = sccnf.train(sccnf.compile_source(source), steps=10).infer({"y": y}, ess=4000).summary
         assert_matches(
-            summary,
-            *gaussian_posterior(
-                np.zeros(len(covariance)), covariance, np.eye(len(covariance))[-100:], 0.5, y
-            ),
+            summary, *gaussian_posterior(np.zeros(len(covariance)), covariance, np.eye(len(covariance))[-100:], 0.5, y)
         )
         assert (summary["method"] == "flow").all()
 
 
 def test_ragged_groups_carry_their_labels(tmp_path):
-    source = (
-        "size N\nfor i in range(N) { input g[i] in J }\na ~ Normal(zeros(J), 2)\nobserve y ~ Normal(a[g], 1)"
-    )
+    source = "size N\nfor i in range(N) { input g[i] in J }\na ~ Normal(zeros(J), 2)\nobserve y ~ Normal(a[g], 1)"
     table = tmp_path / "table.csv"
     table.write_text("id,g,y\nA,north,1\nA,south,-2\nA,north,2\nB,west,3\nB,south,0\nA,north,3\n")
     summary = sccnf.infer(sccnf.compile_source(source), table, ess=4000, steps=10).summary
@@ -150,10 +143,7 @@ def test_eight_schools_matches_quadrature():
     log_joint = stats.norm(mu[..., None], np.hypot(tau[..., None], sigma)).logpdf(y).sum(-1)
     log_joint += stats.norm(0, 5).logpdf(mu) + stats.halfcauchy(scale=5).logpdf(tau)
     row = sccnf.infer(
-        sccnf.compile(EXAMPLES / "eight_schools.ppl"),
-        EXAMPLES / "data/eight_schools.json",
-        ess=4000,
-        steps=50,
+        sccnf.compile(EXAMPLES / "eight_schools.ppl"), EXAMPLES / "data/eight_schools.json", ess=4000, steps=50
     ).summary.iloc[0]
     assert row["log_evidence"] == pytest.approx(special.logsumexp(log_joint) + math.log(0.005), abs=0.05)
     for name, grid in (("mu", mu), ("tau", tau)):
@@ -167,11 +157,7 @@ def test_reported_ess_is_honest_and_atypical_is_rare():
     summary = sccnf.train(model, steps=0, start="prior").infer({"y": y}).summary
     rate = 2 + y.sum(1)
     errors = (summary["rate.mean"] - 5 / rate) / (math.sqrt(5) / rate) * np.sqrt(summary["ess"])
-    assert (
-        (summary["verdict"] == "ok").all()
-        and (summary["ess"] >= 400).all()
-        and (summary["k_hat"] <= 0.7).all()
-    )
+    assert (summary["verdict"] == "ok").all() and (summary["ess"] >= 400).all() and (summary["k_hat"] <= 0.7).all()
     assert 0.3 < errors.var() < 1.15 and abs(errors.mean()) < 0.15
     assert summary["atypical"].mean() < 0.005
 

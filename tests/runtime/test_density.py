@@ -29,11 +29,7 @@ def test_joint_density_of_the_circuit_matches_scipy():
         "x0": v["z3"],
         "x1": v["z5"],
     }
-    expected = (
-        stats.laplace(5).logpdf(v["z0"])
-        + stats.laplace(-2).logpdf(v["z1"])
-        + stats.norm(7, 2).logpdf(v["z4"])
-    )
+    expected = stats.laplace(5).logpdf(v["z0"]) + stats.laplace(-2).logpdf(v["z1"]) + stats.norm(7, 2).logpdf(v["z4"])
     expected += sum(stats.norm(mean, 0.1).logpdf(v[name]) for name, mean in means.items())
     np.testing.assert_allclose(model.log_prob(v), expected)
 
@@ -67,11 +63,7 @@ def test_garch_density_matches_a_plain_loop():
 def test_simulation_is_repeatable_and_leaves_the_callers_random_numbers_alone():
     model, state = sccnf.compile(files("sccnf.models") / "eight_schools.ppl"), torch.get_rng_state()
     first, again, other = (model.simulate(4, seed=seed)["y"] for seed in (1, 1, 2))
-    assert (
-        torch.equal(first, again)
-        and not torch.equal(first, other)
-        and torch.equal(state, torch.get_rng_state())
-    )
+    assert torch.equal(first, again) and not torch.equal(first, other) and torch.equal(state, torch.get_rng_state())
 
 
 HIDDEN_MARKOV = """
@@ -102,9 +94,7 @@ def test_discrete_latents_are_summed_out_and_drawn_exactly():
     assert bound.instance.log_joint(u[:, :1], bound.data).item() == pytest.approx(special.logsumexp(joint))
     draws = bound.instance.results(u, bound.data)
     drawn = torch.cat([draws["switch"][None], draws["extra"][None], draws["z"]])[..., 0].long().numpy()
-    shares = (
-        np.bincount(np.ravel_multi_index(drawn, (2, 3, 3, 3, 3, 3)), minlength=len(states)) / drawn.shape[1]
-    )
+    shares = np.bincount(np.ravel_multi_index(drawn, (2, 3, 3, 3, 3, 3)), minlength=len(states)) / drawn.shape[1]
     np.testing.assert_allclose(shares, special.softmax(joint), atol=0.006)
 
 

@@ -42,9 +42,7 @@ SCALAR = {
     "GammaPoisson(2.5, 0.5)": stats.nbinom(2.5, 1 / 3),
     "Categorical([1, 2, 3, 4])": stats.rv_discrete(values=(range(4), [0.1, 0.2, 0.3, 0.4])),
 }
-WITH_TAILS = [
-    law for law in SCALAR if SIGNATURES[law.partition("(")[0]].has_tails and "e" not in law.partition("(")[2]
-]
+WITH_TAILS = [law for law in SCALAR if SIGNATURES[law.partition("(")[0]].has_tails and "e" not in law.partition("(")[2]]
 VECTOR = ("Dirichlet", "Multinomial", "MultivariateNormal", "LKJ", "LKJCholesky")
 DRAWS = 20_000
 
@@ -68,9 +66,7 @@ def log_density(truth, x):
 def assert_distributed(draws, cdf):
     """The Dvoretzky-Kiefer-Wolfowitz bound, which holds for discrete laws too, at a level of 1e-6."""
     points = np.quantile(draws, np.linspace(0.01, 0.99, 50), method="lower")
-    assert np.abs((draws[:, None] <= points).mean(0) - cdf(points)).max() < np.sqrt(
-        np.log(2e6) / (2 * len(draws))
-    )
+    assert np.abs((draws[:, None] <= points).mean(0) - cdf(points)).max() < np.sqrt(np.log(2e6) / (2 * len(draws)))
 
 
 def test_every_signature_has_a_kernel_and_a_row_here():
@@ -85,9 +81,7 @@ def test_density_matches_scipy_and_is_zero_outside_the_support(law):
     x = truth.ppf([1e-4, 0.1, 0.5, 0.9, 1 - 1e-4])
     np.testing.assert_allclose(log_prob(law, x), log_density(truth, x), rtol=1e-7, atol=1e-7)
     low, high = truth.support()
-    outside = [
-        point for point in (low - 1, high + 1, x[2] + 0.5, np.inf) if not log_density(truth, point) > -np.inf
-    ]
+    outside = [point for point in (low - 1, high + 1, x[2] + 0.5, np.inf) if not log_density(truth, point) > -np.inf]
     assert (log_prob(law, [np.inf] if law.startswith("VonMises") else outside) == -np.inf).all()
 
 
@@ -101,11 +95,7 @@ def test_draws_match_scipy(law, role):
 def unconstrained_density(law, u):
     model = sccnf.compile_source(f"x ~ {law}\nobserve y ~ Normal(sum(x), 1)")
     instance = model._binder("cpu").runtime.at(sccnf.api.Extent())
-    return (
-        instance.log_joint(u[..., None], torch.full((1, 1), torch.nan, dtype=torch.float64))[:, 0]
-        .exp()
-        .numpy()
-    )
+    return instance.log_joint(u[..., None], torch.full((1, 1), torch.nan, dtype=torch.float64))[:, 0].exp().numpy()
 
 
 @pytest.mark.parametrize(
@@ -141,9 +131,7 @@ def test_unconstrained_density_integrates_to_one(law):
 def test_unconstrained_density_of_a_vector_integrates_to_one(law):
     axis = torch.linspace(-4, 4, 61).double() if "LKJ" in law else torch.linspace(-13, 13, 521).double()
     grid = torch.cartesian_prod(*[axis] * (3 if "LKJ" in law else 2)).T
-    assert unconstrained_density(law, grid).sum() * (axis[1] - axis[0]) ** len(grid) == pytest.approx(
-        1, abs=1e-3
-    )
+    assert unconstrained_density(law, grid).sum() * (axis[1] - axis[0]) ** len(grid) == pytest.approx(1, abs=1e-3)
 
 
 @pytest.mark.parametrize("law", WITH_TAILS)
@@ -154,9 +142,7 @@ def test_truncation_and_censoring_match_scipy(law, levels):
     below = low - 1 if hasattr(truth.dist, "pmf") else low
     mass = truth.cdf(high) - truth.cdf(below) if levels[0] < 0.5 else truth.sf(below) - truth.sf(high)
     truncated, inside = f"Truncated({law}, low={low!r}, high={high!r})", truth.ppf(np.mean(levels))
-    assert log_prob(truncated, inside)[0] == pytest.approx(
-        log_density(truth, inside) - np.log(mass), abs=1e-5
-    )
+    assert log_prob(truncated, inside)[0] == pytest.approx(log_density(truth, inside) - np.log(mass), abs=1e-5)
     assert (log_prob(truncated, [low - 1, high + 1]) == -np.inf).all()
     draws = observed(truncated).simulate(1500, seed=0)["y"].numpy()
     assert low <= draws.min() and draws.max() <= high

@@ -64,10 +64,7 @@ def value_of(expression, x=X, prelude=""):
         ("x[1, :, [0, 1]]", X[1, :, [0, 1]]),
         ("x[:, None, 0, None]", X[:, None, 0, None]),
         ("(2 * x)[0, 1:]", 2 * X[0, 1:]),
-        (
-            "x[floor(2 * x[0, 0]), 1, floor(4 * x[1, 1])]",
-            X[(2 * X[0, 0]).astype(int), 1, (4 * X[1, 1]).astype(int)],
-        ),
+        ("x[floor(2 * x[0, 0]), 1, floor(4 * x[1, 1])]", X[(2 * X[0, 0]).astype(int), 1, (4 * X[1, 1]).astype(int)]),
         ("-x ** 2 + 2 ** -x - 1 - 2 - 3", -(X**2) + 2**-X - 6),
         ("x / 2 / 4 * 2 ** 3 ** 2 % 7", X / 8 * 512 % 7),
         ("0.3 < x <= 0.6", (X > 0.3) & (X <= 0.6)),
@@ -93,10 +90,7 @@ def value_of(expression, x=X, prelude=""):
         ("diag(diag(x[0]))", np.diag(np.diag(X[0]))),
         ("trace(x[0])", np.trace(X[0])),
         ("linspace(x[0, 0, 0], 1, 3)", np.linspace(X[0, 0, 0], 1, 3)),
-        (
-            "full([2, 4], x[0, 0]) + arange(1, 9, 2) + len(x)",
-            np.full((2, 4), X[0, 0]) + np.arange(1, 9, 2) + 2,
-        ),
+        ("full([2, 4], x[0, 0]) + arange(1, 9, 2) + len(x)", np.full((2, 4), X[0, 0]) + np.arange(1, 9, 2) + 2),
         ("x @ x[0, 0]", X @ X[0, 0]),
         ("x[0, :, 0] @ x", X[0, :, 0] @ X),
         ("x @ transpose(x[0])", X @ X[0].T),
@@ -167,9 +161,7 @@ def test_ode_matches_scipy_with_its_gradient():
     found.sum().backward()
     for value, log_prob, gradient in zip(a.tolist(), found.tolist(), a.grad.tolist(), strict=True):
         assert log_prob == pytest.approx(log_likelihood(value), rel=1e-5)
-        assert gradient == pytest.approx(
-            (log_likelihood(value + 1e-5) - log_likelihood(value - 1e-5)) / 2e-5, rel=1e-3
-        )
+        assert gradient == pytest.approx((log_likelihood(value + 1e-5) - log_likelihood(value - 1e-5)) / 2e-5, rel=1e-3)
 
 
 def test_a_stiff_or_exploding_row_spoils_no_other():
