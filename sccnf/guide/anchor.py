@@ -76,11 +76,11 @@ def find_anchor(
             (power_of(site, prior_power) * x.log_prob.sum(0) for site, x in terms.items()), -local.log_prob[moving]
         )
         for site, leverage in leverages.items():
-            kernel = terms[site].kernel
-            proxy = kernel.proxy() if kernel else None
+            kernel, value = terms[site].kernel, terms[site].value
+            proxy = kernel.proxy_at(value) if kernel and value is not None else None
             assert proxy is not None
             excess = (local.spreads[site].scale[..., moving] / proxy[1]).square() - 1
-            gains = gains - 0.5 * (leverage[..., moving].view(*site.shape, 1, -1) * excess).flatten(0, -3).sum(0)
+            gains = gains - 0.5 * (leverage[..., moving].reshape(*site.shape, 1, -1) * excess).flatten(0, -3).sum(0)
         gain, best = impossible_if_undefined(gains).max(0)
         u = torch.where(gain > 0, candidates.take_along_dim(best[None, None], 1)[:, 0], u)
         trust = torch.where(gain > 0, (trust * 4).clamp(max=1), trust * 0.1)
@@ -96,8 +96,14 @@ def _expected_gradient(curvature: Curvature, local: Local, factor: Factor) -> tu
     for site, spread in local.spreads.items():
         entries = spread.layout.entries
         near = covariance[torch.minimum(entries, entries.mT)]
-        leverages[site] = ((near * spread.residual[:, None]).sum(2) * spread.residual).sum(1).clamp(0, 1)
-        add_at(gradient, spread.layout.nodes.flatten(), (leverages[site][:, None] * spread.log_scale).flatten(0, 1))
+        weighted = (
+            (near * spread.residual).sum(2)[:, None]
+            if spread.residual.shape[1] == 1
+            else torch.einsum("fabs,fpbs->fpas", near, spread.residual)
+        )
+        leverages[site] = (weighted * spread.residual).sum(2).clamp(0, 1)
+        pull = (leverages[site][:, :, None] * spread.log_scale).sum(1)
+        add_at(gradient, spread.layout.nodes.flatten(), pull.flatten(0, 1))
     return gradient[:-1], leverages
 
 
@@ -110,10 +116,12 @@ def with_funnels(start: Start, curvature: Curvature, data: Tensor, centre: Tenso
     residuals, log_scales, offsets = pattern.zeros(centre), pattern.zeros(centre), with_spare(torch.zeros_like(centre))
     for site, spread in local.spreads.items():
         nodes, own = spread.layout.nodes, instance.store.tensor(instance.mask.node_of[instance.graph.latents.of(site)])
-        is_last = (nodes.masked_fill(nodes == len(centre), -1).amax(1) == own[:, 0]) & (own[:, 0] >= 0)
-        entries = spread.layout.entries[is_last][(nodes == own)[is_last]]
-        residuals[entries], log_scales[entries] = spread.residual[is_last], spread.log_scale[is_last]
-        offsets[own[is_last, 0]] = spread.offset[is_last]
+        for part, node in enumerate(own.unbind(1)):  # a factor's later elements do not bear on its earlier ones
+            is_later = (nodes == len(centre)) | (nodes[..., None] == own[:, None, part + 1 :]).any(-1)
+            is_last = (nodes.masked_fill(is_later, -1).amax(1) == node) & (node >= 0)
+            entries = spread.layout.entries[is_last][(nodes == node[:, None])[is_last]]
+            residuals[entries], log_scales[entries] = spread.residual[is_last, part], spread.log_scale[is_last, part]
+            offsets[node[is_last]] = spread.offset[is_last, part]
     own_slope, on_parents = pattern.rows(residuals).tensor_split([1], 1)
     slopes = torch.stack([-on_parents / own_slope, pattern.rows(log_scales)[:, 1:]], 1).nan_to_num(0, 0, 0)
     at_centre = torch.stack([centre - offsets[:-1], torch.zeros_like(centre)], 1).nan_to_num(0, 0, 0)

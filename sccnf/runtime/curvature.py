@@ -5,7 +5,6 @@ with one draw for each colour yields every factor's derivatives by finite differ
 autograd graph, and passes through ODE solvers and branches alike.
 """
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -16,9 +15,7 @@ from torch import Tensor
 from sccnf.compiler.masks import colour, padded
 from sccnf.compiler.program import Site
 from sccnf.devices import add_at
-from sccnf.runtime.functions import LAST
 from sccnf.runtime.instance import Instance, Term, impossible_if_undefined
-from sccnf.runtime.multivariate import MultivariateNormal
 from sccnf.runtime.precision import Pattern
 
 _MOST_PAIRS = 4_000_000
@@ -36,7 +33,8 @@ class Layout:
 @dataclass(frozen=True)
 class Spread:
     """A latent site whose scale depends on other latents: the derivatives of its standardised
-    residuals and log scale, then that scale and how far each value is from its location."""
+    residuals and log scale, then that scale and how far each value is from its location. Each factor has a
+    part for each element of its value."""
 
     layout: Layout
     residual: Tensor
@@ -124,8 +122,8 @@ class Curvature:
                 log_scale = derivative(log_scale)
                 information = information + term.kernel.scale_information * _outer_products(log_scale)
                 if own is not None and proxy is not None and len(layout.nodes) == site.factors and power == 1:
-                    offset = (own - proxy[0])[..., 0, :].reshape(site.factors, -1)
-                    spreads[site] = Spread(layout, root[:, 0], log_scale[:, 0], proxy[1][..., :1, :], offset)
+                    offset = (own - proxy[0])[..., 0, :].reshape(site.factors, -1, u.shape[1])
+                    spreads[site] = Spread(layout, root, log_scale, proxy[1][..., :1, :], offset)
             add_at(precision, layout.entries.flatten(), power * information.flatten(0, 2))
         return Local(impossible_if_undefined(log_prob), gradient[:-1], precision, spreads)
 
@@ -168,23 +166,13 @@ def _whitened_changes(
         x = x.expand(*batch, *x.shape[len(batch) :]).reshape(site.factors, -1, *x.shape[-2:])
         return x if term.counted is None else torch.where(term.counted[:, None], x, 0.0)
 
-    if isinstance(kernel, MultivariateNormal):
-        base = kernel.factor[..., :1, :, :, :]
-        offset = _change(-kernel.loc if own is None else own - kernel.loc).movedim(LAST, -1)[..., None]
-        parts = [torch.linalg.solve_triangular(base, offset, upper=False)]
-        if kernel.factor.shape[-4] > 1:
-            relative = torch.linalg.solve_triangular(base, kernel.factor[..., 1:, :, :, :] - base, upper=False)
-            parts.append((relative + relative.mT) * math.sqrt(0.5))
-        shape = torch.broadcast_shapes(*(part.shape[:-2] for part in parts))
-        joined = torch.cat([part.flatten(-2).expand(*shape, -1) for part in parts], -1)
-        return by_factor(joined.movedim(-1, LAST)), None, None
-
-    if kernel is not None and (root := kernel.information_root()) is not None:
-        return by_factor(_change(root)), None, None
-    if kernel is None or (proxy := kernel.proxy() if own is None else kernel.latent_proxy()) is None:
+    if kernel is None or term.value is None or (own is not None and not kernel.is_plain):
         return None, None, None
+    if (proxy := kernel.proxy_at(term.value)) is None:
+        root = kernel.information_root()
+        return None if root is None else by_factor(_change(root)), None, None
     loc, scale = proxy
-    weight = None if term.value is None else kernel.tail_weight(term.value)
+    weight = kernel.tail_weight(term.value)
     width = scale[..., :1, :] if weight is None else scale[..., :1, :] * weight[..., :1, :].rsqrt()
     residual = by_factor(_change(-loc if own is None else own - loc) / width)
     if scale.shape[-2] == 1 or not kernel.scale_information:

@@ -14,6 +14,7 @@ from torch import Tensor
 from sccnf.compiler.primitives import PRIMITIVES
 
 LAST = -3  # the program's last axis
+_SHORT = 16
 
 
 def to_back(x: Tensor, axes: int) -> Tensor:
@@ -39,6 +40,22 @@ def cholesky(matrix: Tensor) -> Tensor:
     spread = matrix.diagonal(0, -2, -1).abs().sqrt()
     skewed = ((matrix - matrix.mT).abs() > 1e-6 * spread[..., None] * spread[..., None, :]).flatten(-2).any(-1)
     return factor.masked_fill(((failed != 0) | skewed)[..., None, None], math.nan)
+
+
+def solve_lower(factor: Tensor, vector: Tensor) -> Tensor:
+    """Forward substitution in the runtime's layout. Short vectors go element by element, for all draws at once."""
+    if vector.shape[LAST] > _SHORT:
+        if factor.shape[-2:] == (1, 1):
+            solved = torch.linalg.solve_triangular(factor[..., 0, 0], vector.flatten(-2), upper=False)
+            return solved.unflatten(-1, vector.shape[-2:])
+        return from_back(
+            torch.linalg.solve_triangular(to_back(factor, 2), to_back(vector, 1)[..., None], upper=False)[..., 0], 1
+        )
+    parts = []
+    for k, column in enumerate(factor.unbind(LAST)):
+        parts.append(vector[..., :1, :, :] / column[..., k : k + 1, :, :])
+        vector = vector[..., 1:, :, :] - column[..., k + 1 :, :, :] * parts[-1]
+    return torch.cat(torch.broadcast_tensors(*parts), LAST)
 
 
 def _inverse(matrix: Tensor) -> Tensor:

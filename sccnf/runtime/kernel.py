@@ -106,9 +106,24 @@ class Kernel:
         """
         return self._base.tail_weight(x) if self._base is not None and not self.event_axes and self.proxy() else None
 
-    def latent_proxy(self) -> tuple[Tensor, Tensor] | None:
-        """The same, if it describes this law's own unconstrained coordinates."""
-        return None if self._base is not None or self.region.kind != "real" else self.proxy()
+    def proxy_at(self, x: Tensor) -> tuple[Tensor, Tensor] | None:
+        """A proxy for each element of the value ``x``, which may depend on the elements before it."""
+        return self.proxy()
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the proxy describes this law's own unconstrained coordinates."""
+        return self._base is None and self.region.kind == "real"
+
+    def whiten(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        """Coordinates in which the law is about standard, and the log of each one's scale."""
+        proxy = self.proxy() if self.is_plain else None
+        return (u, torch.zeros_like(u)) if proxy is None else ((u - proxy[0]) / proxy[1], proxy[1].log())
+
+    def colour(self, innovations: Tensor) -> Tensor:
+        """The inverse of ``whiten``."""
+        proxy = self.proxy() if self.is_plain else None
+        return innovations if proxy is None else torch.addcmul(proxy[0], proxy[1], innovations)
 
 
 def standard_normal(shape: Shape, like: Tensor) -> Tensor:

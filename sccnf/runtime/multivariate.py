@@ -9,28 +9,43 @@ from torch import Tensor
 
 from sccnf.compiler.program import Shape
 from sccnf.runtime.discrete import log_shares, times_log
-from sccnf.runtime.functions import KERNELS, LAST, cholesky, from_back, to_back
+from sccnf.runtime.functions import KERNELS, LAST, cholesky, from_back, solve_lower, to_back
 from sccnf.runtime.kernel import Kernel, log_gamma_draws, standard_normal
 from sccnf.runtime.supports import log_simplex, simplex_coordinates
 
 
 class MultivariateNormal(Kernel):
+    """Pyro's raises if one matrix has no factor, and calls LAPACK once for every draw, however small."""
+
     @cached_property
     def factor(self) -> Tensor:
-        """The covariance's Cholesky factor, on the last two axes. Pyro's raises if one matrix has none."""
+        """The covariance's Cholesky factor; NaN where there is none."""
         if "scale_tril" in self.parameters:
-            factor = to_back(self.scale_tril, 2)
-            return factor.masked_fill((factor.triu(1) != 0).flatten(-2).any(-1)[..., None, None], math.nan)
+            upper = torch.ones_like(self.scale_tril[..., 0, 0]).triu(1)[..., None, None]
+            is_skewed = (self.scale_tril * upper != 0).flatten(-4, -3).any(LAST)
+            return self.scale_tril.masked_fill(is_skewed[..., None, None, :, :], math.nan)
         is_given = "covariance_matrix" in self.parameters
-        return cholesky(to_back(self.covariance_matrix if is_given else KERNELS["inv"](self.precision_matrix), 2))
+        return KERNELS["cholesky"](self.covariance_matrix if is_given else KERNELS["inv"](self.precision_matrix))
+
+    def _diagonal(self) -> Tensor:
+        return self.factor.diagonal(0, -4, -3).movedim(-1, LAST)
+
+    def whiten(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        return solve_lower(self.factor, u - self.loc), self._diagonal().log()
+
+    def colour(self, innovations: Tensor) -> Tensor:
+        return self.loc + KERNELS["matmul"](self.factor, innovations.unsqueeze(LAST)).squeeze(LAST)
 
     def log_prob(self, x: Tensor) -> Tensor:
-        law = pyro.distributions.MultivariateNormal(to_back(self.loc, 1), scale_tril=self.factor, validate_args=False)
-        return law.log_prob(to_back(x, 1))
+        innovations, log_scales = self.whiten(x)
+        return -0.5 * innovations.square().sum(LAST) - (log_scales + 0.5 * math.log(2 * math.pi)).sum(LAST)
 
     def sample(self, shape: Shape) -> Tensor:
-        noise = standard_normal(shape, self.loc).unsqueeze(LAST)
-        return self.loc + KERNELS["matmul"](from_back(self.factor, 2), noise).squeeze(LAST)
+        return self.colour(standard_normal(shape, self.loc))
+
+    def proxy_at(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each element given those before it."""
+        return x - self.whiten(x)[0] * self._diagonal(), self._diagonal()
 
 
 class Dirichlet(Kernel):

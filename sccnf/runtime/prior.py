@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from sccnf.compiler.graph import bounds_of_latent
@@ -65,9 +64,7 @@ def centre(instance: Instance, innovations: Tensor, data: Tensor) -> Tensor:
     def choose(step: Realise, operands: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         law = instance.laws[step.site]
         kernel, _ = bind(law, dict(zip(law.operands(), operands, strict=True)))
-        u = instance.in_passes(instance.part(given, step.site), step)
-        if (proxy := kernel.latent_proxy()) is not None:
-            u = torch.addcmul(proxy[0], proxy[1], u)
+        u = kernel.colour(instance.in_passes(instance.part(given, step.site), step))
         return u, kernel.region.constrain(u)
 
     return _run(instance, data, choose)
@@ -82,7 +79,7 @@ def uncentre(instance: Instance, u: Tensor, data: Tensor) -> tuple[Tensor, Tenso
     values, _ = instance.run_given(tape, given, data)
     innovations, log_scales = [], []
     for site in sites:
-        own, proxy = instance.part(given, site), bind(instance.laws[site], values)[0].latent_proxy()
-        innovations.append(own if proxy is None else (own - proxy[0]) / proxy[1])
-        log_scales.append(torch.zeros_like(own) if proxy is None else proxy[1].log().expand_as(own))
+        whitened, log_scale = bind(instance.laws[site], values)[0].whiten(instance.part(given, site))
+        innovations.append(whitened)
+        log_scales.append(log_scale.expand_as(whitened))
     return join(innovations)[instance.nodes], join(log_scales)[instance.nodes].sum(0)
