@@ -18,9 +18,7 @@ def anchors(study: Study) -> None:
             cells += [samples.evaluations, float(np.sqrt(np.square(samples.values - exact).mean()))]
         return cells
 
-    table(
-        ["tolerance", "log z: evaluations", "error", "z: evaluations", "error"], map(row, (1e-3, 1e-4, 1e-5))
-    )
+    table(["tolerance", "log z: evaluations", "error", "z: evaluations", "error"], map(row, (1e-3, 1e-4, 1e-5)))
 
 
 if __name__ == "__main__":

@@ -16,19 +16,9 @@ def digits(study: Study) -> None:
         agreement = "" if result.label_agreement is None else f"{result.label_agreement:.1%}"
         spread = f"{bits.mean():.2f} ± {bits.std(ddof=1) / len(bits) ** 0.5:.2f}"
         lines.append(
-            [
-                name,
-                round(field.history.seconds),
-                result.frechet_distance,
-                result.classifier_score,
-                agreement,
-                spread,
-            ]
+            [name, round(field.history.seconds), result.frechet_distance, result.classifier_score, agreement, spread]
         )
-    table(
-        ["field", "training, s", "Fréchet distance", "classifier score", "as labelled", "held-out bits/dim"],
-        lines,
-    )
+    table(["field", "training, s", "Fréchet distance", "classifier score", "as labelled", "held-out bits/dim"], lines)
     print(f"\nJudged by {result.features}; the data's own score is {result.data_classifier_score:.2f}.")
 
     parts = [

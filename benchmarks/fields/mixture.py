@@ -47,8 +47,7 @@ def mixture(study: Study) -> None:
         return [field.design.method, round(field.history.seconds), *figures, f"{kl:.3f}"]
 
     table(
-        ["method", "training, s", "weights", "spreads", "spreads by RK45", "KL, nats"],
-        (row(*case) for case in CASES),
+        ["method", "training, s", "weights", "spreads", "spreads by RK45", "KL, nats"], (row(*case) for case in CASES)
     )
 
 

@@ -11,10 +11,7 @@ def noise_injection(study: Study) -> None:
 
     def row(D: float) -> list[object]:
         field = study.field(D=D)
-        return [
-            D,
-            *(study.evaluate(field, Sampler("heun", noise=alpha)).frechet_distance for alpha in STRENGTHS),
-        ]
+        return [D, *(study.evaluate(field, Sampler("heun", noise=alpha)).frechet_distance for alpha in STRENGTHS)]
 
     table(["D", *(f"α = {alpha:g}" for alpha in STRENGTHS)], map(row, EXTRA_DIMS))
 

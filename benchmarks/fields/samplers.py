@@ -23,9 +23,7 @@ def samplers(study: Study) -> None:
         return cells
 
     fields = [study.field(), study.field(D=math.inf), *map(study.field, ("pfgm", "vp", "linear"))]
-    table(
-        ["field", *(cell for name in _SAMPLERS for cell in (f"{name}: distance", "error"))], map(row, fields)
-    )
+    table(["field", *(cell for name in _SAMPLERS for cell in (f"{name}: distance", "error"))], map(row, fields))
 
 
 if __name__ == "__main__":

@@ -12,9 +12,7 @@ from sccnf.fields.presets import choose_recipe
 
 def speed(study: Study) -> None:
     """Rows a second after warm-up. `plain` is eager float32 with torch's default TF32 convolutions."""
-    device = (
-        torch.cuda.get_device_name() if study.device != "cpu" else f"{torch.get_num_threads()} CPU threads"
-    )
+    device = torch.cuda.get_device_name() if study.device != "cpu" else f"{torch.get_num_threads()} CPU threads"
     print(f"{device}, torch {torch.__version__}, preset {study.preset}\n")
 
     def row(mode: str) -> list[object]:
@@ -26,16 +24,9 @@ def speed(study: Study) -> None:
         first, last = field.history.records[0], field.history.records[-1]
         batch = choose_recipe(study.preset, field.design.units.model_shape).batch
         training = batch * (last.step - first.step) / (last.seconds - first.seconds)
-        return [
-            mode,
-            start_up,
-            training,
-            *(_sampling(field, study.samples, name, mode) for name in ("heun", "ipndm")),
-        ]
+        return [mode, start_up, training, *(_sampling(field, study.samples, name, mode) for name in ("heun", "ipndm"))]
 
-    table(
-        ["execution", "start-up, s", "training", "sampling by Heun", "sampling by default"], map(row, MODES)
-    )
+    table(["execution", "start-up, s", "training", "sampling by Heun", "sampling by default"], map(row, MODES))
 
 
 def _sampling(field: Field, n: int, sampler: str, mode: str) -> float:

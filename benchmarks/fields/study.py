@@ -54,24 +54,15 @@ class Study:
 
     def field(self, method: str = "pfgm++", **options: Any) -> Field:
         """Train a field on the images, unless it is in ``out`` already. An unfinished run is resumed."""
-        defaults: dict[str, Any] = {
-            "conditional": False,
-            "preset": self.preset,
-            "steps": self.steps,
-            "seed": self.seed,
-        }
+        defaults: dict[str, Any] = {"conditional": False, "preset": self.preset, "steps": self.steps, "seed": self.seed}
         options = defaults | ({"D": 128} if method == "pfgm++" else {}) | options
         key = hashlib.sha256(repr(sorted(options.items())).encode() + self.images.values.tobytes())
         path = self.out / f"{method}-{key.hexdigest()[:12]}.sccnf"
         if path.exists():
             return Field.load(path, self.device)
-        return train_field(
-            self.part(False), method=method, output=path, resume=True, device=self.device, **options
-        )
+        return train_field(self.part(False), method=method, output=path, resume=True, device=self.device, **options)
 
-    def evaluate(
-        self, field: Field, sampler: str | Sampler = "ipndm", samples: int | None = None
-    ) -> Evaluation:
+    def evaluate(self, field: Field, sampler: str | Sampler = "ipndm", samples: int | None = None) -> Evaluation:
         return field.evaluate(
             self.images, n=samples or self.samples, features=self.judge, sampler=sampler, seed=self.seed
         )
@@ -79,9 +70,7 @@ class Study:
 
 def run(*experiments: Callable[[Study], None]) -> None:
     parser = argparse.ArgumentParser(description=experiments[0].__doc__ if len(experiments) == 1 else None)
-    parser.add_argument(
-        "--full", action="store_true", help="the published scale, which takes GPU-days a field"
-    )
+    parser.add_argument("--full", action="store_true", help="the published scale, which takes GPU-days a field")
     parser.add_argument("--data", help="images to use (default: the MNIST test set under $SCCNF_REFERENCE)")
     parser.add_argument("--labels", help="their classes")
     parser.add_argument("--preset", help="the size of the networks")

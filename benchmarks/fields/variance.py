@@ -24,9 +24,7 @@ def target_variance(study: Study) -> None:
             points = data[torch.randint(len(data), (max(references, _ROWS),), device=device)]
             noisy.append(points[:_ROWS] + sigma * kernel.noise(points[:_ROWS]))
             targets.append(points if references == 1 else kernel.posterior_mean(noisy[-1], points, sigma))
-        return (
-            (torch.cat(targets) - kernel.posterior_mean(torch.cat(noisy), data, sigma)).square().mean().item()
-        )
+        return (torch.cat(targets) - kernel.posterior_mean(torch.cat(noisy), data, sigma)).square().mean().item()
 
     with seeded(study.seed, device):
         table(

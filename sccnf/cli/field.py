@@ -8,14 +8,7 @@ import warnings
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from sccnf.cli.options import (
-    Commands,
-    add_budget,
-    add_command,
-    add_seed_and_device,
-    positive_number,
-    whole_number,
-)
+from sccnf.cli.options import Commands, add_budget, add_command, add_seed_and_device, positive_number, whole_number
 from sccnf.errors import SccnfError
 from sccnf.files.atomic import check_outputs
 
@@ -39,9 +32,7 @@ def register(commands: Commands) -> None:
     parser.add_argument("-n", type=whole_number(1), default=64, help="how many (default 64)")
     _add_samples_output(parser)
     classes = parser.add_mutually_exclusive_group()
-    classes.add_argument(
-        "--label", action="append", help="a class to draw; repeat it to share -n among several"
-    )
+    classes.add_argument("--label", action="append", help="a class to draw; repeat it to share -n among several")
     classes.add_argument("--each-class", action="store_true", help="share -n equally among all classes")
     _add_sampler(parser)
 
@@ -49,37 +40,20 @@ def register(commands: Commands) -> None:
     _add_data(parser)
     parser.add_argument("-n", type=whole_number(1), help="use only this many rows, evenly spaced")
     parser.add_argument("-o", "--output", metavar="CSV", help="write the figures of each row")
-    parser.add_argument(
-        "--tolerance", type=positive_number, default=1e-5, help="of the solver (default 1e-5)"
-    )
-    parser.add_argument(
-        "--divergence", choices=("exact", "hutchinson"), help="default: exact up to 16 dimensions"
-    )
+    parser.add_argument("--tolerance", type=positive_number, default=1e-5, help="of the solver (default 1e-5)")
+    parser.add_argument("--divergence", choices=("exact", "hutchinson"), help="default: exact up to 16 dimensions")
 
-    parser = _add_field_command(
-        actions, "interpolate", "pass from one row of data to another through latent space"
-    )
+    parser = _add_field_command(actions, "interpolate", "pass from one row of data to another through latent space")
     _add_data(parser)
     parser.add_argument(
-        "--rows",
-        type=whole_number(0),
-        nargs="+",
-        default=[0, 1],
-        metavar="ROW",
-        help="counted from 0 (default 0 1)",
+        "--rows", type=whole_number(0), nargs="+", default=[0, 1], metavar="ROW", help="counted from 0 (default 0 1)"
     )
-    parser.add_argument(
-        "--frames", type=whole_number(2), default=8, help="from each row to the next (default 8)"
-    )
+    parser.add_argument("--frames", type=whole_number(2), default=8, help="from each row to the next (default 8)")
     _add_samples_output(parser)
 
-    parser = _add_field_command(
-        actions, "evaluate", "compare samples with data: Fréchet distance and classifier score"
-    )
+    parser = _add_field_command(actions, "evaluate", "compare samples with data: Fréchet distance and classifier score")
     _add_data(parser)
-    parser.add_argument(
-        "-n", type=whole_number(2), help="samples to draw (default: as many as rows, up to 10,000)"
-    )
+    parser.add_argument("-n", type=whole_number(2), help="samples to draw (default: as many as rows, up to 10,000)")
     parser.add_argument(
         "--features", default="classifier", help="classifier (default; trained on DATA), raw or timm:NAME"
     )
@@ -90,14 +64,10 @@ def register(commands: Commands) -> None:
 def _register_train(actions: Commands) -> None:
     parser = add_command(actions, "train", "train a field on vectors or images", _train)
     _add_data(parser)
-    parser.add_argument(
-        "-o", "--output", required=True, metavar="FIELD.sccnf", help="where to save the field"
-    )
+    parser.add_argument("-o", "--output", required=True, metavar="FIELD.sccnf", help="where to save the field")
     parser.add_argument("--unconditional", action="store_true", help="ignore the classes")
     parser.add_argument("--columns", metavar="A,B,...", help="the columns of a table to use (default: all)")
-    parser.add_argument(
-        "--resize", type=whole_number(1), metavar="SIDE", help="crop and scale a folder's images"
-    )
+    parser.add_argument("--resize", type=whole_number(1), metavar="SIDE", help="crop and scale a folder's images")
     parser.add_argument("--method", choices=METHODS, default="pfgm++", help="default pfgm++")
     parser.add_argument("-D", type=_extra_dims, help="extra dimensions of pfgm++: default 128; inf is EDM")
     parser.add_argument("--objective", choices=("score", "flow"), help="what ve, vp, subvp or linear matches")
@@ -107,21 +77,15 @@ def _register_train(actions: Commands) -> None:
     parser.add_argument("--preset", choices=PRESETS, help="network size (default small, or medium on a GPU)")
     parser.add_argument("--batch", type=whole_number(1), help="rows in a step (default: the preset's)")
     parser.add_argument("--learning-rate", type=positive_number, metavar="RATE", help="default: the preset's")
-    parser.add_argument(
-        "--augment", type=float, metavar="P", help="chance of each geometric change to an image"
-    )
+    parser.add_argument("--augment", type=float, metavar="P", help="chance of each geometric change to an image")
     add_budget(parser)
-    parser.add_argument(
-        "--resume", action="store_true", help="go on from the checkpoint of an unfinished run"
-    )
+    parser.add_argument("--resume", action="store_true", help="go on from the checkpoint of an unfinished run")
     _add_execution(parser)
     add_seed_and_device(parser)
 
 
 def _add_field_command(actions: Commands, name: str, summary: str) -> argparse.ArgumentParser:
-    run = {"sample": _sample, "likelihood": _likelihood, "interpolate": _interpolate, "evaluate": _evaluate}[
-        name
-    ]
+    run = {"sample": _sample, "likelihood": _likelihood, "interpolate": _interpolate, "evaluate": _evaluate}[name]
     parser = add_command(actions, name, summary, run)
     parser.add_argument("field", metavar="FIELD.sccnf", help="a trained field")
     parser.add_argument("--bits", type=whole_number(1), help="first quantise the weights to this many bits")
@@ -130,16 +94,12 @@ def _add_field_command(actions: Commands, name: str, summary: str) -> argparse.A
 
 
 def _add_data(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "data", metavar="DATA", help=".npy, .npz, CSV, IDX, or a folder whose subfolders are classes"
-    )
+    parser.add_argument("data", metavar="DATA", help=".npy, .npz, CSV, IDX, or a folder whose subfolders are classes")
     parser.add_argument("--labels", metavar="FILE|COLUMN", help="the class of each row")
 
 
 def _add_samples_output(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "-o", "--output", required=True, metavar="FILE", help=".npy, .npz, .csv, or a .png grid"
-    )
+    parser.add_argument("-o", "--output", required=True, metavar="FILE", help=".npy, .npz, .csv, or a .png grid")
 
 
 def _add_execution(parser: argparse.ArgumentParser) -> None:
@@ -153,22 +113,14 @@ def _add_execution(parser: argparse.ArgumentParser) -> None:
 
 def _add_sampler(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("sampler")
-    group.add_argument(
-        "--sampler", choices=SAMPLERS, default="ipndm", help="default ipndm, at 17 evaluations"
-    )
+    group.add_argument("--sampler", choices=SAMPLERS, default="ipndm", help="default ipndm, at 17 evaluations")
     group.add_argument("--steps", type=whole_number(2), metavar="T", help="noise levels of a fixed grid")
     group.add_argument("--published-grid", action="store_true", help="ipndm: use the grid of heun")
     group.add_argument("--tolerance", type=positive_number, default=1e-4, help="of rk45 (default 1e-4)")
-    group.add_argument(
-        "--anchor", choices=("time", "level"), default="time", help="rk45's clock: for pfgm, log z or z"
-    )
-    group.add_argument(
-        "--noise", type=float, default=0.0, metavar="ALPHA", help="inject noise before each step"
-    )
+    group.add_argument("--anchor", choices=("time", "level"), default="time", help="rk45's clock: for pfgm, log z or z")
+    group.add_argument("--noise", type=float, default=0.0, metavar="ALPHA", help="inject noise before each step")
     group.add_argument("--temperature", type=positive_number, default=1.0, help="scale the latents")
-    group.add_argument(
-        "--clip-prior", action="store_true", help="pfgm: keep latents within the trained radii"
-    )
+    group.add_argument("--clip-prior", action="store_true", help="pfgm: keep latents within the trained radii")
     _add_execution(parser)
 
 
@@ -179,9 +131,7 @@ def _extra_dims(text: str) -> float:
 def _train(options: argparse.Namespace) -> None:
     from sccnf.fields import train_field
 
-    names = (
-        "method D objective references preset batch learning_rate augment seconds steps resize output resume"
-    )
+    names = "method D objective references preset batch learning_rate augment seconds steps resize output resume"
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
         field = train_field(
@@ -205,22 +155,14 @@ def _sample(options: argparse.Namespace) -> None:
         raise SccnfError(f"{options.field} is unconditional, so it has no classes to share the samples among")
     labels = field.classes if options.each_class else options.label
     samples = field.sample(
-        options.n,
-        labels,
-        sampler=_sampler(options),
-        seed=options.seed,
-        execution=options.execution,
-        progress=True,
+        options.n, labels, sampler=_sampler(options), seed=options.seed, execution=options.execution, progress=True
     )
     _write(samples, options.output)
 
 
 def _interpolate(options: argparse.Namespace) -> None:
     field = _open_for_samples(options)
-    _write(
-        field.interpolate(options.data, options.labels, rows=options.rows, frames=options.frames),
-        options.output,
-    )
+    _write(field.interpolate(options.data, options.labels, rows=options.rows, frames=options.frames), options.output)
 
 
 def _likelihood(options: argparse.Namespace) -> None:
@@ -242,9 +184,7 @@ def _likelihood(options: argparse.Namespace) -> None:
         progress=True,
     )
     if options.output:
-        write_csv(
-            options.output, {"row": rows, "log_prob": result.log_prob, "bits_per_dim": result.bits_per_dim}
-        )
+        write_csv(options.output, {"row": rows, "log_prob": result.log_prob, "bits_per_dim": result.bits_per_dim})
     print(result)
 
 
@@ -263,9 +203,7 @@ def _evaluate(options: argparse.Namespace) -> None:
 
 
 def _open(options: argparse.Namespace) -> "Field":
-    check_outputs(
-        [vars(options).get("output")], [vars(options).get(name) for name in ("field", "data", "labels")]
-    )
+    check_outputs([vars(options).get("output")], [vars(options).get(name) for name in ("field", "data", "labels")])
     from sccnf.fields import Field
 
     field = Field.load(options.field, options.device)

@@ -29,20 +29,9 @@ def augment(images: Tensor, chance: float) -> tuple[Tensor, Tensor]:
     # The grid spans [-1, 1] on both axes whatever their lengths; undo that, so that a turn does not shear.
     linear[:, 0, 1] *= height / width
     linear[:, 1, 0] *= width / height
-    grid = F.affine_grid(
-        torch.cat([linear, shift.T[:, :, None] / 4], 2), list(images.shape), align_corners=False
-    )
+    grid = F.affine_grid(torch.cat([linear, shift.T[:, :, None] / 4], 2), list(images.shape), align_corners=False)
     changed = F.grid_sample(images, grid, "bicubic", "reflection", align_corners=False)
-    numbers = [
-        mirror,
-        flip,
-        zoom,
-        turn.cos() - 1,
-        turn.sin(),
-        stretch * axis.cos(),
-        stretch * axis.sin(),
-        *shift,
-    ]
+    numbers = [mirror, flip, zoom, turn.cos() - 1, turn.sin(), stretch * axis.cos(), stretch * axis.sin(), *shift]
     parameters = torch.stack(numbers, 1)
     return torch.where(parameters.any(1)[:, None, None, None], changed, images), parameters
 

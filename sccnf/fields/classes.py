@@ -30,9 +30,7 @@ class Classes:
             raise SccnfError(
                 f"{dataset.source} has {len(names)} different labels, but the limit is {MAX_CLASSES} classes"
             )
-        order = sorted(
-            range(len(names)), key=lambda k: names[k].zfill(20) if names[k].isdecimal() else names[k]
-        )
+        order = sorted(range(len(names)), key=lambda k: names[k].zfill(20) if names[k].isdecimal() else names[k])
         return cls([names[k] for k in order], [counts[k] / len(dataset.labels) for k in order])
 
     def __len__(self) -> int:

@@ -61,13 +61,9 @@ def load_dataset(data: Data, labels: Labels = None, reading: Reading = Reading()
     except OSError as error:
         raise SccnfError(f"cannot read {error.filename}: {error.strerror or error}") from error
     if column is not None and dataset.reading.label_column is None:
-        raise SccnfError(
-            f"cannot find the labels `{column}`: that is neither a file nor a column of {dataset.source}"
-        )
+        raise SccnfError(f"cannot find the labels `{column}`: that is neither a file nor a column of {dataset.source}")
     if dataset.labels is not None and len(dataset.labels) != len(dataset.values):
-        raise SccnfError(
-            f"{dataset.source} has {len(dataset.values)} rows, but there are {len(dataset.labels)} labels"
-        )
+        raise SccnfError(f"{dataset.source} has {len(dataset.values)} rows, but there are {len(dataset.labels)} labels")
     return dataset
 
 
@@ -95,9 +91,7 @@ def _read(data: Data, reading: Reading) -> Dataset:
     path = Path(data)
     if path.is_dir():
         if reading.resize is not None and not 1 <= reading.resize <= MAX_SIDE:
-            raise SccnfError(
-                f"images can be resized to at most {MAX_SIDE} pixels a side, not {reading.resize}"
-            )
+            raise SccnfError(f"images can be resized to at most {MAX_SIDE} pixels a side, not {reading.resize}")
         images, classes = read_image_folder(path, reading.resize)
         labels = None if classes is None else label_text(classes)
         return Dataset(str(path), images, labels, Reading(resize=reading.resize))
@@ -106,9 +100,7 @@ def _read(data: Data, reading: Reading) -> Dataset:
     arrays = _read_arrays(path)
     labels = label_text(arrays.pop("labels")) if len(arrays) > 1 and "labels" in arrays else None
     if len(arrays) != 1:
-        raise SccnfError(
-            f"{path} holds {', '.join(arrays) or 'nothing'}: keep one array, and `labels` if you like"
-        )
+        raise SccnfError(f"{path} holds {', '.join(arrays) or 'nothing'}: keep one array, and `labels` if you like")
     return Dataset(str(path), arrays.popitem()[1], labels)
 
 
@@ -138,9 +130,7 @@ def _from_sheet(path: Path, reading: Reading) -> Dataset:
     if sheet.names is None and not set(names) & set(sheet.headings):  # nothing to go by but position
         return Dataset(str(path), sheet.numbers(range(len(sheet.columns))))
     chosen, label, found = _bind(str(path), sheet.headings, reading)
-    return Dataset(
-        str(path), sheet.numbers(chosen), None if label is None else label_text(sheet.text(label)), found
-    )
+    return Dataset(str(path), sheet.numbers(chosen), None if label is None else label_text(sheet.text(label)), found)
 
 
 def _from_frame(frame: Any, reading: Reading) -> Dataset:
@@ -149,8 +139,7 @@ def _from_frame(frame: Any, reading: Reading) -> Dataset:
     for k in chosen:
         if frame.dtypes.iloc[k].kind not in "biuf":
             raise SccnfError(
-                f"column `{frame.columns[k]}` of the table is not numeric: "
-                "name it as `labels`, or choose `columns`"
+                f"column `{frame.columns[k]}` of the table is not numeric: name it as `labels`, or choose `columns`"
             )
         columns.append(frame.iloc[:, k].to_numpy(dtype=float, na_value=np.nan))
     return Dataset(
@@ -201,7 +190,5 @@ def _check_values(dataset: Dataset) -> None:
         )
     if values.dtype.kind == "f" and not (math.isfinite(values.min()) and math.isfinite(values.max())):
         row, *rest = place = np.unravel_index(np.isfinite(values).argmin(), values.shape)
-        where = (
-            f"row {row}, column `{names[int(rest[0])]}`" if names else f"index [{', '.join(map(str, place))}]"
-        )
+        where = f"row {row}, column `{names[int(rest[0])]}`" if names else f"index [{', '.join(map(str, place))}]"
         raise SccnfError(f"{source}, {where}: the value is {values[place]}: fill it in or remove the row")

@@ -37,9 +37,7 @@ def preconditioned(network: Network) -> Denoiser:
         c_noise = (sigma / alpha).clamp(1e-4, 1e4).log().flatten().expand(len(x)) / 4
         unit = c_in * x
         output = network(unit, c_noise, condition)
-        return Split(
-            c_in * s * (alpha * s * unit + sigma * output), c_in * (sigma * unit - alpha * s * output)
-        )
+        return Split(c_in * s * (alpha * s * unit + sigma * output), c_in * (sigma * unit - alpha * s * output))
 
     return denoise
 
@@ -48,9 +46,7 @@ def preconditioned(network: Network) -> Denoiser:
 OBJECTIVES: dict[str, Callable[[Split, Coefficients], Tensor]] = {
     "score": lambda split, at: -split.noise,  # σ times the score
     "flow": Split.velocity,
-    "denoiser": lambda split, at: (
-        split.clean * ((at.alpha / at.sigma) ** 2 + DATA_SCALE**-2).sqrt()
-    ),  # ŷ / c_out
+    "denoiser": lambda split, at: split.clean * ((at.alpha / at.sigma) ** 2 + DATA_SCALE**-2).sqrt(),  # ŷ / c_out
 }
 
 

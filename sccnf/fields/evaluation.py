@@ -35,18 +35,14 @@ class Evaluation:
     label_agreement: float | None
 
     def __str__(self) -> str:
-        distance, score = (
-            ("FID", "Inception score") if self.is_inception else ("Fréchet distance", "classifier score")
-        )
+        distance, score = ("FID", "Inception score") if self.is_inception else ("Fréchet distance", "classifier score")
         lines = [
             f"features: {self.features}",
             f"samples: {self.samples}, at {self.evaluations} network evaluations each",
             f"{distance}: {self.frechet_distance:.4g}",
         ]
         if self.classifier_score is not None:
-            lines.append(
-                f"{score}: {self.classifier_score:.3f} (the data's own: {self.data_classifier_score:.3f})"
-            )
+            lines.append(f"{score}: {self.classifier_score:.3f} (the data's own: {self.data_classifier_score:.3f})")
         if self.label_agreement is not None:
             lines.append(f"classified as their own label: {self.label_agreement:.1%}")
         return "\n".join(lines)
@@ -56,9 +52,7 @@ def compare(samples: Samples, data: Array, network: FeatureNetwork) -> Evaluatio
     (features, logits), (data_features, data_logits) = _run(network, samples.values), _run(network, data)
     agreement = None
     if network.classes and logits is not None and samples.labels is not None:
-        agreement = float(
-            np.mean(np.array(network.classes)[logits.argmax(1).numpy()] == samples.labels.astype(str))
-        )
+        agreement = float(np.mean(np.array(network.classes)[logits.argmax(1).numpy()] == samples.labels.astype(str)))
     return Evaluation(
         network.description,
         network.is_inception,

@@ -50,9 +50,7 @@ def choose_features(name: str, dataset: Dataset, units: Units, device: torch.dev
     if name != "raw":
         raise SccnfError(f"unknown features `{name}`: use classifier, raw or timm:NAME")
     if units.dims > _MOST_RAW_DIMS:
-        raise SccnfError(
-            f"raw features are limited to {_MOST_RAW_DIMS} dimensions, and this data has {units.dims}"
-        )
+        raise SccnfError(f"raw features are limited to {_MOST_RAW_DIMS} dimensions, and this data has {units.dims}")
     return FeatureNetwork("the standardised values", lambda values: (_points(values, units), None))
 
 
@@ -62,9 +60,7 @@ def train_classifier(dataset: Dataset, units: Units, device: torch.device) -> Fe
     It depends on the data alone, not on the field, so it judges all fields of that data alike.
     """
     own, classes = Units.of(dataset), Classes.of(dataset)
-    units.to_model(
-        Dataset(dataset.source, dataset.values[:1])
-    )  # refuses data of another shape, before the work
+    units.to_model(Dataset(dataset.source, dataset.values[:1]))  # refuses data of another shape, before the work
     points = own.to_model(dataset).to(device)
     with seeded(0, device), torch.enable_grad():
         if dataset.labels is not None and len(classes) > 1:
@@ -81,9 +77,7 @@ def train_classifier(dataset: Dataset, units: Units, device: torch.device) -> Fe
         return features, task.network[1](features)
 
     accuracy = 1 - history.records[-1].score
-    return FeatureNetwork(
-        f"a small classifier of the data's {target} (accuracy {accuracy:.3f})", run, classes.names
-    )
+    return FeatureNetwork(f"a small classifier of the data's {target} (accuracy {accuracy:.3f})", run, classes.names)
 
 
 class _Classification:
@@ -93,15 +87,10 @@ class _Classification:
         channels, *sides = rows.points.shape[1:]
         layers: list[nn.Module] = [] if sides else [nn.Linear(channels, _WIDTH), nn.ReLU()]
         for level in range(max(1, math.ceil(math.log2(max(sides) / 4))) if sides else 0):
-            layers += [
-                nn.Conv2d(channels, channels := min(16 * 2**level, 64), 3, stride=2, padding=1),
-                nn.ReLU(),
-            ]
+            layers += [nn.Conv2d(channels, channels := min(16 * 2**level, 64), 3, stride=2, padding=1), nn.ReLU()]
         front = nn.Sequential(*layers, nn.Flatten())
         body = nn.Sequential(front, nn.Linear(front(rows.points[:1].cpu()).shape[1], _WIDTH), nn.ReLU())
-        self.network = nn.Sequential(body, nn.Linear(_WIDTH, int(rows.classes.max()) + 1)).to(
-            rows.points.device
-        )
+        self.network = nn.Sequential(body, nn.Linear(_WIDTH, int(rows.classes.max()) + 1)).to(rows.points.device)
         self._training, self._held_out = rows.split()
 
     def loss(self, done: float) -> Tensor:
@@ -139,9 +128,7 @@ def _pretrained(name: str, units: Units, device: torch.device) -> FeatureNetwork
         colour = pixels[:, :3] if pixels.shape[1] > 2 else pixels[:, :1].expand(-1, 3, -1, -1)
         resized = F.interpolate(colour, config["input_size"][1:], mode="bilinear", antialias=True)
         hidden = model.forward_features((resized - mean) / sd)
-        return model.forward_head(hidden, pre_logits=True), model.forward_head(
-            hidden
-        ) if model.num_classes else None
+        return model.forward_head(hidden, pre_logits=True), model.forward_head(hidden) if model.num_classes else None
 
     return FeatureNetwork(f"timm's {name}", run, is_inception=name.partition(".")[0] == "inception_v3")
 

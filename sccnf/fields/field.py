@@ -117,12 +117,7 @@ class Field:
         return self._encode(*self._labelled(self._read(data, labels)), tolerance).cpu().numpy()
 
     def decode(
-        self,
-        latents: Array | Tensor,
-        labels: Any = None,
-        *,
-        sampler: str | Sampler = "rk45",
-        seed: int | None = 0,
+        self, latents: Array | Tensor, labels: Any = None, *, sampler: str | Sampler = "rk45", seed: int | None = 0
     ) -> Samples:
         """The rows of ``latents``; ``labels`` is as in ``sample``."""
         start = torch.as_tensor(latents, dtype=torch.float32, device=self.device)
@@ -144,10 +139,7 @@ class Field:
         if len(rows) < 2 or frames < 2:
             raise SccnfError("an interpolation needs at least 2 rows and 2 frames")
         points, conditions = self._labelled(self._read(data, labels, rows))
-        ends, shares = (
-            self._encode(points, conditions, 1e-5),
-            torch.linspace(0, 1, frames, device=self.device),
-        )
+        ends, shares = (self._encode(points, conditions, 1e-5), torch.linspace(0, 1, frames, device=self.device))
         latents = torch.cat([latent_space.between(*pair, shares) for pair in pairwise(ends)])
         blend = torch.cat([torch.lerp(first, last, shares[:, None]) for first, last in pairwise(conditions)])
         return replace(self._decode(latents, blend, Sampler("rk45", tolerance=1e-5)), per_line=frames)
@@ -180,16 +172,11 @@ class Field:
         terms, evaluations = points.new_empty(len(cases), len(points), dtype=torch.float64), 0
         for term, (classes, log_share) in zip(terms, cases, strict=True):
             most = 0
-            with (
-                seeded(seed, self.device),
-                torch.no_grad(),
-                convolutions(exact=True),
-            ):  # the same noise for each class
+            # Seeded afresh, so that every class sees the same dequantisation and probes.
+            with seeded(seed, self.device), torch.no_grad(), convolutions(exact=True):
                 for part in self._batches(len(points), "likelihood", progress, memory=4):
                     x = dequantised(points[part], units.cell_width(self.device))
-                    encoded = latent_space.encode(
-                        flow, x, self.design.condition(classes[part]), tolerance, divergence
-                    )
+                    encoded = latent_space.encode(flow, x, self.design.condition(classes[part]), tolerance, divergence)
                     term[part] = latent_space.log_density(flow, encoded) + log_share
                     most = max(most, encoded.evaluations)
             evaluations += most
@@ -236,24 +223,15 @@ class Field:
 
     @torch.no_grad()
     def _decode(
-        self,
-        latents: Tensor,
-        condition: Tensor,
-        sampler: Sampler,
-        execution: str = "fast",
-        progress: bool = False,
+        self, latents: Tensor, condition: Tensor, sampler: Sampler, execution: str = "fast", progress: bool = False
     ) -> Samples:
-        adaptive = (
-            sampler.name == "rk45"
-        )  # rounding errors would pass for a rough field, and shrink its steps
+        adaptive = sampler.name == "rk45"  # rounding errors would pass for a rough field, and shrink its steps
         flow, parts, evaluations = self._flow("plain" if adaptive else execution), [], 0
         with convolutions(exact=adaptive), enough_memory("--device cpu, or free the GPU of other work"):
             for part in self._batches(len(latents), "sampling", progress):
                 x, count = sampling.decode(flow, latents[part], condition[part], sampler)
                 if not x.isfinite().all():
-                    raise SccnfError(
-                        "some samples are not finite: use more steps, a larger D or a lower temperature"
-                    )
+                    raise SccnfError("some samples are not finite: use more steps, a larger D or a lower temperature")
                 parts.append(self.design.units.to_user(x))
                 evaluations = max(evaluations, count)
         classes = self.design.classes
@@ -284,18 +262,14 @@ class Field:
         if not chosen or not -count <= min(chosen) <= max(chosen) < count:
             raise SccnfError(f"{dataset.source} has {count} rows: choose among 0 to {count - 1}")
         return replace(
-            dataset,
-            values=dataset.values[chosen],
-            labels=None if dataset.labels is None else dataset.labels[chosen],
+            dataset, values=dataset.values[chosen], labels=None if dataset.labels is None else dataset.labels[chosen]
         )
 
     def _labelled(self, dataset: Dataset) -> tuple[Tensor, Tensor]:
         """The points and their conditions, for work that cannot do without the labels."""
         if self.classes and dataset.labels is None:
             raise SccnfError(f"the field is conditional, so the rows of {dataset.source} need --labels")
-        return self.design.units.to_model(dataset).to(self.device), self.design.condition(
-            self._classes_of(dataset)
-        )
+        return self.design.units.to_model(dataset).to(self.device), self.design.condition(self._classes_of(dataset))
 
     def _classes_of(self, dataset: Dataset) -> Tensor:
         if self.classes and dataset.labels is not None:

@@ -49,12 +49,7 @@ class Kernel:
         return constant - (n + d) / 2 * (squared_distance.double() / (d * variance)).log1p()
 
     def posterior_mean(
-        self,
-        x: Tensor,
-        points: Tensor,
-        sigma: Tensor,
-        alpha: Tensor | None = None,
-        allowed: Tensor | None = None,
+        self, x: Tensor, points: Tensor, sigma: Tensor, alpha: Tensor | None = None, allowed: Tensor | None = None
     ) -> Tensor:
         """E[y | x] in float64, when x = α y + σ·noise and y is one of ``points``: the Stable Target Field.
 

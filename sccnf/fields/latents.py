@@ -35,7 +35,5 @@ def between(first: Tensor, last: Tensor, shares: Tensor) -> Tensor:
     if not cosine.abs() < 1 - 1e-9:
         return torch.lerp(a, b, share).to(first.dtype)
     angle = cosine.acos()
-    direction = (
-        ((1 - share) * angle).sin() * a / a.norm() + (share * angle).sin() * b / b.norm()
-    ) / angle.sin()
+    direction = (((1 - share) * angle).sin() * a / a.norm() + (share * angle).sin() * b / b.norm()) / angle.sin()
     return (a.norm() ** (1 - share) * b.norm() ** share * direction).to(first.dtype)

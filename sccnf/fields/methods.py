@@ -56,9 +56,7 @@ class Method:
             reach = Reach(self.exponent, dims, self.least_sigma)
             return PoissonFlow(reach, self.substitute_below, preconditioned_force(network))
         path = paths.LogSigma() if self.name == "pfgm++" else GAUSSIAN_PATHS[self.name]
-        return DenoisingFlow(
-            path, Kernel(self.extra_dims or math.inf), self.objective, preconditioned(network)
-        )
+        return DenoisingFlow(path, Kernel(self.extra_dims or math.inf), self.objective, preconditioned(network))
 
 
 def choose_method(name: str, extra_dims: float | None, objective: str | None, points: Tensor) -> Method:

@@ -94,10 +94,7 @@ class Likelihood:
                 f"left out of the means: {(~possible).sum()} rows of density 0, which differ where "
                 "the training data was constant, or have fractions where it had whole numbers"
             )
-        for name, values in [
-            ("bits/dim", self.bits_per_dim[possible]),
-            ("log density", self.log_prob[possible]),
-        ]:
+        for name, values in [("bits/dim", self.bits_per_dim[possible]), ("log density", self.log_prob[possible])]:
             error = f" ± {values.std(ddof=1) / math.sqrt(len(values)):.4f}" if len(values) > 1 else ""
             lines += [f"{name}: {values.mean():.4f}{error}"] if len(values) else []
         return "\n".join(lines)

@@ -87,9 +87,7 @@ def decode(
         solution = integrate(flow.velocity, latents, flow.times[::-1], context, solver=solver)
         return flow.denoise(solution.z, context), solution.evaluations + 1
     if sampler.name == "langevin" and not flow.kernel.is_gaussian:
-        raise SccnfError(
-            "the Langevin corrector needs a score, which pfgm and pfgm++ at finite D do not give"
-        )
+        raise SccnfError("the Langevin corrector needs a score, which pfgm and pfgm++ at finite D do not give")
 
     top = flow.levels[-1]
     slope = _Slope(flow, analytic_first=sampler.name == "ipndm" and top >= _FAR)
@@ -100,11 +98,7 @@ def decode(
             u = u + sampler.noise * level * torch.randn_like(u)
         if sampler.name == "langevin":  # the score is -slope / level
             size = 2 * (_SIGNAL_TO_NOISE * level) ** 2
-            u = (
-                u
-                - size / level * slope(u.new_tensor(level), u, context)
-                + math.sqrt(2 * size) * torch.randn_like(u)
-            )
+            u = u - size / level * slope(u.new_tensor(level), u, context) + math.sqrt(2 * size) * torch.randn_like(u)
         if watch is not None:
             watch(level, u)
         return u

@@ -75,16 +75,10 @@ class FieldTask:
         drawn = rows.draw(max(size, self._references))
         points, augmentation = dequantised(drawn.points, self._cell_width), None
         # A reference must share a row's whole condition, or the target would be biased.
-        alike = (
-            drawn.classes[:size, None] == drawn.classes
-            if with_references and self._design.conditions
-            else None
-        )
+        alike = drawn.classes[:size, None] == drawn.classes if with_references and self._design.conditions else None
         if augment_chance:
             points, changes = augment(points, augment_chance)
             augmentation = changes[:size]
             if alike is not None:
                 alike &= (augmentation[:, None] == changes).all(2)
-        return Batch(
-            points, self._design.condition(drawn.classes[:size], augmentation), alike, with_references
-        )
+        return Batch(points, self._design.condition(drawn.classes[:size], augmentation), alike, with_references)

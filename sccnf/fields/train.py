@@ -82,35 +82,25 @@ def train_field(
     dataset = _training_data(data, labels, Reading(columns, resize=resize), conditional)
     units, classes = Units.of(dataset), Classes.of(dataset)
     points = units.to_model(dataset)
-    indices = (
-        points.new_zeros(len(points)).long() if dataset.labels is None else classes.indices(dataset.labels)
-    )
+    indices = points.new_zeros(len(points)).long() if dataset.labels is None else classes.indices(dataset.labels)
     if not isinstance(preset, Recipe):
         preset = choose_recipe(preset or ("medium" if device.type == "cuda" else "small"), units.model_shape)
     recipe = _override(preset, units, batch=batch, learning_rate=learning_rate, augment=augment)
     if references is None:
         references = max(512, recipe.batch) if method == "pfgm" else 1
     if references != 1 and references < recipe.batch:
-        raise SccnfError(
-            f"the references include the batch: use 1, or at least {recipe.batch}, not {references}"
-        )
+        raise SccnfError(f"the references include the batch: use 1, or at least {recipe.batch}, not {references}")
     chosen = choose_method(method, D, objective, points)
     if D is not None and D <= 4:
-        warnings.warn(
-            f"at D = {D:g} the loss has heavy tails: prefer a larger D, or pfgm for D = 1", stacklevel=2
-        )
+        warnings.warn(f"at D = {D:g} the loss has heavy tails: prefer a larger D, or pfgm for D = 1", stacklevel=2)
     design = Design(chosen, recipe.architecture, units, classes, dataset.reading, recipe.augment > 0)
-    schedule = Schedule(
-        seconds, steps, _plateau(units, len(points)), max(recipe.warmup_steps, (steps or 0) // 20)
-    )
+    schedule = Schedule(seconds, steps, _plateau(units, len(points)), max(recipe.warmup_steps, (steps or 0) // 20))
 
     with seeded(seed, device), convolutions(tuned=True), enough_memory("a smaller --batch or --preset"):
         network = design.build_network(device)
         average = Average(network, _AVERAGE_HALF_LIFE / recipe.batch)
         learning, averaged = design.flow(accelerated(network, execution)), design.flow(average.model)
-        task = FieldTask(
-            design, recipe, references, Rows(points.to(device), indices.to(device)), learning, averaged
-        )
+        task = FieldTask(design, recipe, references, Rows(points.to(device), indices.to(device)), learning, averaged)
         checkpoint = None
         if output is not None:
             identity = {

@@ -24,9 +24,7 @@ class UNet(nn.Module):
         def block(inputs: int, level: int, attends: bool = False) -> _Block:
             pixels = math.prod(math.ceil(side / size.patch / 2**level) for side in shape[1:])
             attends = attends or pixels <= size.attention_size**2
-            return _Block(
-                inputs, size.width * size.multipliers[level], embedding, size.dropout, level, attends
-            )
+            return _Block(inputs, size.width * size.multipliers[level], embedding, size.dropout, level, attends)
 
         levels = range(len(size.multipliers))
         for level in levels:
@@ -73,9 +71,7 @@ class UNet(nn.Module):
 
 
 class _Block(nn.Module):
-    def __init__(
-        self, inputs: int, outputs: int, embedding: int, dropout: float, level: int, attends: bool
-    ) -> None:
+    def __init__(self, inputs: int, outputs: int, embedding: int, dropout: float, level: int, attends: bool) -> None:
         super().__init__()
         self.level, self.dropout = level, dropout
         self.inner_norm, self.inner = _Norm(inputs), nn.Conv2d(inputs, outputs, 3, padding=1)

@@ -45,9 +45,7 @@ class Units:
         channels_last = len(shape) == 3 and shape[2] < shape[0]
         values = _channels_first(dataset.values, channels_last)
         if max(values.shape[2:], default=0) > MAX_SIDE:
-            raise SccnfError(
-                f"{dataset.source} has images of shape {shape}, but the limit is {MAX_SIDE} a side"
-            )
+            raise SccnfError(f"{dataset.source} has images of shape {shape}, but the limit is {MAX_SIDE} a side")
         if (values == values[0]).all():
             raise SccnfError(f"{dataset.source} has no two rows that differ, so there is nothing to learn")
         others = (0, *range(2, values.ndim))
@@ -86,11 +84,7 @@ class Units:
 
     def to_model(self, dataset: Dataset) -> Tensor:
         """Float32 on the CPU, shape ``(rows, *model_shape)``."""
-        values, centre, scale = (
-            self._arranged(dataset),
-            self._of_model(self.centre),
-            self._of_model(self.scale),
-        )
+        values, centre, scale = (self._arranged(dataset), self._of_model(self.centre), self._of_model(self.scale))
         points, start = np.empty((len(values), *self.model_shape), np.float32), 0
         for part in _chunks(values):
             points[start : start + len(part)] = (part[:, self._varies] - centre) / scale
@@ -109,15 +103,9 @@ class Units:
 
     def impossible(self, dataset: Dataset) -> Array:
         """Which rows the field cannot produce: off a constant, or not whole where the data was."""
-        values, low, whole = (
-            self._arranged(dataset),
-            self._per_channel(self.low),
-            self._per_channel(self.whole),
-        )
+        values, low, whole = (self._arranged(dataset), self._per_channel(self.low), self._per_channel(self.whole))
         constant = low == self._per_channel(self.high)
-        wrong = (
-            np.where(constant, part != low, (whole > 0) & (part != part.round())) for part in _chunks(values)
-        )
+        wrong = (np.where(constant, part != low, (whole > 0) & (part != part.round())) for part in _chunks(values))
         return np.concatenate([part.reshape(len(part), -1).any(1) for part in wrong])
 
     def to_pictures(self, values: Array) -> Array:
@@ -142,8 +130,7 @@ class Units:
         shape = dataset.values.shape[1:]
         if [side for side in shape if side > 1] != [side for side in self.shape if side > 1]:
             raise SccnfError(
-                f"the rows of {dataset.source} have shape {shape}, "
-                f"but the field was trained on {tuple(self.shape)}"
+                f"the rows of {dataset.source} have shape {shape}, but the field was trained on {tuple(self.shape)}"
             )
         return _channels_first(dataset.values.reshape(-1, *self.shape), self.channels_last)
 

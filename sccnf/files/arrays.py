@@ -42,7 +42,5 @@ def read_idx(path: Path) -> Array:
     shape, dtype = np.frombuffer(data, ">u4", data[3], offset=4).tolist(), np.dtype(_IDX_TYPES[data[2]])
     start, size = 4 + 4 * len(shape), math.prod(shape) * dtype.itemsize
     if len(data) - start != size:
-        raise SccnfError(
-            f"{path} is damaged: its header promises {size} bytes, but {len(data) - start} follow"
-        )
+        raise SccnfError(f"{path} is damaged: its header promises {size} bytes, but {len(data) - start} follow")
     return np.frombuffer(data, dtype, offset=start).reshape(shape).astype(dtype.newbyteorder("="))

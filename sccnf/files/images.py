@@ -80,9 +80,7 @@ def _common_mode(paths: list[Path], resize: int | None) -> str:
             raise SccnfError(f"{path} is {size[0]} x {size[1]} pixels, but {problem}: use --resize")
     if len(modes) > 1 and (deep := [path for mode, path in modes.items() if mode in _DEEP_MODES]):
         other_path = next(path for path in modes.values() if path != deep[0])
-        raise SccnfError(
-            f"{deep[0]} and {other_path} differ in bit depth, so their values cannot be compared"
-        )
+        raise SccnfError(f"{deep[0]} and {other_path} differ in bit depth, so their values cannot be compared")
     if len(modes) == 1:
         return next(iter(modes))
     colour, alpha = any("RGB" in mode for mode in modes), any("A" in mode for mode in modes)

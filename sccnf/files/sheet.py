@@ -9,15 +9,7 @@ import numpy as np
 
 from sccnf.errors import SccnfError
 from sccnf.files.arrays import Array
-from sccnf.files.delimited import (
-    MISSING,
-    NUMBER,
-    Row,
-    has_decimal_commas,
-    parse_numbers,
-    read_text,
-    split_rows,
-)
+from sccnf.files.delimited import MISSING, NUMBER, Row, has_decimal_commas, parse_numbers, read_text, split_rows
 
 _NOT_FINITE = MISSING | {"-", "?", "inf", "-inf"}
 _SEPARATORS = "\t;|, "  # a comma or a space may well stand inside a cell, so they come last
@@ -103,9 +95,7 @@ def read_sheet(path: Path, expected: Sequence[str] = ()) -> Sheet:
             raise SccnfError(f"{path}, line {line}: expected {width} cells, but found {len(cells)}")
     columns = [[cells[k] for _, cells in rows] for k in range(width)]
     # Unnamed and empty is a margin; unnamed and first is the row index that pandas and R write.
-    kept = [
-        k for k in range(width) if (header[k] or (k > 0 and any(columns[k])) if header else any(columns[k]))
-    ]
+    kept = [k for k in range(width) if (header[k] or (k > 0 and any(columns[k])) if header else any(columns[k]))]
     names = None if header is None else tuple(header[k] or f"V{k + 1}" for k in kept)
     return Sheet(path, names, [columns[k] for k in kept], [line for line, _ in rows], separator)
 
@@ -136,17 +126,13 @@ def _find_header(rows: list[Row], expected: set[str]) -> tuple[list[str] | None,
         if expected & {cell.casefold() for cell in cells}:
             return cells, rows[k + 1 :]
     later = [cells for cells in sample[len(sample) // 2 :] if len(cells) == width]
-    numeric = [
-        k for k in range(width) if 2 * sum(bool(NUMBER.fullmatch(row[k])) for row in later) > len(later)
-    ]
+    numeric = [k for k in range(width) if 2 * sum(bool(NUMBER.fullmatch(row[k])) for row in later) > len(later)]
 
     def is_data(cells: list[str]) -> bool:
         """Also true of a faulty row, such as `NA,2 kg`, which must be reported rather than skipped."""
         given = [cells[k] for k in numeric if k < len(cells) and cells[k]]
         looks_like = NUMBER.match if len(given) == len(numeric) else NUMBER.fullmatch
-        return bool(given or not numeric) and all(
-            looks_like(cell) or cell.lower() in _NOT_FINITE for cell in given
-        )
+        return bool(given or not numeric) and all(looks_like(cell) or cell.lower() in _NOT_FINITE for cell in given)
 
     start = next((k for k, cells in enumerate(sample) if is_data(cells)), len(sample))
     # Above the data, a title fills few cells. Of the other rows, prefer the last that is all words.

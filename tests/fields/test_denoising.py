@@ -155,9 +155,7 @@ def test_gaussian_data_comes_back_gaussian_at_finite_d(D):
 def test_every_sampler_draws_the_data_and_counts_its_evaluations(path, name):
     calls = []
     flow = centred(path, lambda x, *_: calls.append(1) or torch.zeros_like(x))
-    samples, evaluations = decode(
-        flow, draw_latents(flow, torch.empty(4000, 2), Sampler()), None, Sampler(name)
-    )
+    samples, evaluations = decode(flow, draw_latents(flow, torch.empty(4000, 2), Sampler()), None, Sampler(name))
     assert samples.std() == pytest.approx(0.5, rel=0.08)  # Heun's 18 levels alone cost 6%
     assert evaluations == len(calls)
     assert name == "rk45" or evaluations == {"ipndm": 17, "heun": 35, "euler": 100, "langevin": 200}[name]
@@ -173,9 +171,7 @@ def test_the_corrector_pulls_a_wrong_start_back_to_the_data():
 def test_each_injection_adds_its_variance():
     flow = DenoisingFlow(LogSigma(), Kernel(), "denoiser", point_set_denoiser(Kernel(), torch.zeros(1, 2)))
     latents, variances = draw_latents(flow, ONE.expand(40_000, 2), Sampler()), []
-    decode(
-        flow, latents, None, Sampler("heun", noise=0.2), lambda level, x: variances.append((x / level).var())
-    )
+    decode(flow, latents, None, Sampler("heun", noise=0.2), lambda level, x: variances.append((x / level).var()))
     np.testing.assert_allclose(variances, 1 + 0.04 * np.arange(1, 19), rtol=0.02)
 
 
@@ -190,9 +186,7 @@ def test_interpolation_turns_evenly_with_a_geometric_radius():
     expected = torch.tensor([[1, 0], [math.sqrt(3), 1], [0, 8]])
     torch.testing.assert_close(between(first, torch.tensor([0.0, 8.0]), shares), expected)
     for last in (4.0, -2.0, 0.0):
-        assert between(first, last * first, shares)[1].tolist() == pytest.approx(
-            [1 + (last - 1) / 3, 0], abs=1e-6
-        )
+        assert between(first, last * first, shares)[1].tolist() == pytest.approx([1 + (last - 1) / 3, 0], abs=1e-6)
 
 
 def test_quantisation_has_its_known_value_and_leaves_a_constant_alone():

@@ -24,9 +24,7 @@ def animals(rows, seed):
     random = np.random.default_rng(seed)
     kind = random.choice(["cat", "dog"], rows, p=[0.75, 0.25])
     mass = np.where(kind == "cat", *(law.rvs(rows, random_state=random) for law in MASS.values()))
-    return pd.DataFrame(
-        {"mass": mass, "legs": 4, "kind": kind, "width": WIDTH.rvs(rows, random_state=random)}
-    )
+    return pd.DataFrame({"mass": mass, "legs": 4, "kind": kind, "width": WIDTH.rvs(rows, random_state=random)})
 
 
 @pytest.fixture(scope="module")
@@ -142,9 +140,7 @@ def test_references_share_a_rows_class_and_augmentation():
     [((), "float16"), ((5, 6), "uint8"), ((3, 5, 6), "float32"), ((5, 6, 3), "int16"), ((4,), "bool")],
 )
 def test_samples_have_the_shape_and_dtype_of_the_data(method, shape, dtype):
-    data = (np.random.default_rng(0).random((20, *shape)) * 9 // (4 if dtype == "bool" else 0.7)).astype(
-        dtype
-    )
+    data = (np.random.default_rng(0).random((20, *shape)) * 9 // (4 if dtype == "bool" else 0.7)).astype(dtype)
     field = train_field(data, method=method, preset="tiny", steps=2, progress=False)
     values = field.sample(3).values
     assert (values.shape, values.dtype) == ((3, *shape), dtype)

@@ -33,14 +33,7 @@ def test_a_field_trained_on_a_gpu_recovers_a_mixture(gpu, method):
 def test_images_and_latents_agree_with_the_cpus(gpu, tmp_path, method):
     images, labels = bars()
     on_gpu = train_field(
-        images,
-        labels,
-        method=method,
-        preset="small",
-        steps=300,
-        device=gpu,
-        output=tmp_path / "a",
-        progress=False,
+        images, labels, method=method, preset="small", steps=300, device=gpu, output=tmp_path / "a", progress=False
     )
     on_cpu = Field.load(tmp_path / "a")
     latents = on_cpu.encode(images[:8], labels[:8])
@@ -55,25 +48,19 @@ def test_images_and_latents_agree_with_the_cpus(gpu, tmp_path, method):
 def test_densities_agree_with_the_cpus(gpu, tmp_path):
     images = np.random.default_rng(0).gamma(2, size=(500, 4, 4))
     on_gpu = train_field(images, preset="small", steps=100, device=gpu, output=tmp_path / "a", progress=False)
-    np.testing.assert_allclose(
-        on_gpu.log_prob(images[:8]), Field.load(tmp_path / "a").log_prob(images[:8]), atol=0.02
-    )
+    np.testing.assert_allclose(on_gpu.log_prob(images[:8]), Field.load(tmp_path / "a").log_prob(images[:8]), atol=0.02)
 
 
 def test_fast_training_learns_as_much_as_plain(gpu):
     fast, plain = (
-        train_field(
-            *bars(), preset="small", steps=300, device=gpu, execution=mode, progress=False
-        ).history.records
+        train_field(*bars(), preset="small", steps=300, device=gpu, execution=mode, progress=False).history.records
         for mode in ("fast", "plain")
     )
     assert fast[-1].score == pytest.approx(plain[-1].score, rel=0.1)
     assert fast[-1].score < 0.8 * fast[0].score
 
 
-@pytest.mark.parametrize(
-    "options", [{"method": "pfgm"}, {"augment": 0.1, "references": 64}, {"method": "vp"}]
-)
+@pytest.mark.parametrize("options", [{"method": "pfgm"}, {"augment": 0.1, "references": 64}, {"method": "vp"}])
 def test_no_step_waits_for_the_gpu(gpu, monkeypatch, options):
     def forbidding_waits(method):
         def call(self, argument):
@@ -95,9 +82,7 @@ def test_no_step_waits_for_the_gpu(gpu, monkeypatch, options):
 
 def test_an_interrupted_run_resumes_on_a_gpu(gpu, tmp_path, monkeypatch):
     def train(name):
-        return train_field(
-            draw(2000, 0), steps=120, device=gpu, output=tmp_path / name, resume=True, progress=False
-        )
+        return train_field(draw(2000, 0), steps=120, device=gpu, output=tmp_path / name, resume=True, progress=False)
 
     update = Average.update
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

@@ -41,18 +41,14 @@ def test_integrating_the_oracle_gives_its_density(D):
     times = math.log(0.05), math.log(80)
     end = integrate(flow.velocity, x, times, [None], solver=Solver(tolerance=1e-8), divergence="exact")
     exact_end = log_marginal(flow.kernel, end.z, 80 * ONE)
-    torch.testing.assert_close(
-        exact_end + end.log_det, log_marginal(flow.kernel, x, 0.05 * ONE), rtol=0, atol=1e-5
-    )
+    torch.testing.assert_close(exact_end + end.log_det, log_marginal(flow.kernel, x, 0.05 * ONE), rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("D", [1, math.inf])
 def test_references_are_unbiased_only_with_the_source_among_them(D):
     kernel, pairs = Kernel(D), [list(pair) for pair in itertools.product(range(3), repeat=2)]
     targets = torch.cat([kernel.posterior_mean(X, POINTS[pair], ONE) for pair in pairs])
-    weights = torch.stack(
-        [kernel.log_density((X - POINTS[first]).square().sum(), ONE, 2) for first, _ in pairs]
-    )
+    weights = torch.stack([kernel.log_density((X - POINTS[first]).square().sum(), ONE, 2) for first, _ in pairs])
     exact = kernel.posterior_mean(X, POINTS, ONE)[0]
     torch.testing.assert_close(weights.softmax(0) @ targets, exact, rtol=0, atol=1e-12)
     assert (targets.mean(0) - exact).norm() > 0.2
@@ -86,21 +82,15 @@ def test_the_kernel_is_a_multivariate_t(D):
         if math.isfinite(D)
         else scipy.stats.multivariate_normal(cov=shape)
     )
-    np.testing.assert_allclose(
-        Kernel(D).log_density(x.square().sum(1), torch.tensor(0.5), 3), law.logpdf(x), atol=1e-5
-    )
+    np.testing.assert_allclose(Kernel(D).log_density(x.square().sum(1), torch.tensor(0.5), 3), law.logpdf(x), atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("D", "known"), [(1, 1.111), (64, 0.090), (128, 0.064), (2048, 0.020), (math.inf, 0.013)]
-)
+@pytest.mark.parametrize(("D", "known"), [(1, 1.111), (64, 0.090), (128, 0.064), (2048, 0.020), (math.inf, 0.013)])
 def test_the_spread_of_the_log_radius_is_a_trigamma(D, known):
     expected = math.sqrt(scipy.special.polygamma(1, [3072 / 2, D / 2]).sum()) / 2
     assert expected == pytest.approx(known, abs=5e-4)
     # The standard error of 4,000 draws is below 2%.
-    assert Kernel(D).noise(torch.empty(4000, 3072)).norm(dim=1).log().std() == pytest.approx(
-        expected, rel=0.07
-    )
+    assert Kernel(D).noise(torch.empty(4000, 3072)).norm(dim=1).log().std() == pytest.approx(expected, rel=0.07)
 
 
 def test_near_twins_are_told_apart_in_many_dimensions_at_the_lowest_noise():
@@ -119,7 +109,5 @@ def test_a_reference_target_is_the_oracle_of_the_rows_own_class(path):
     weights = scipy.stats.multivariate_t(shape=at.sigma[0].item() ** 2 * np.eye(2), df=8).pdf(
         x[:, None] - at.alpha[0] * POINTS
     )
-    np.testing.assert_allclose(
-        target.clean, weights / weights.sum(1, keepdims=True) @ POINTS.numpy(), atol=1e-12
-    )
+    np.testing.assert_allclose(target.clean, weights / weights.sum(1, keepdims=True) @ POINTS.numpy(), atol=1e-12)
     torch.testing.assert_close(at.alpha * target.clean + at.sigma * target.noise, x)

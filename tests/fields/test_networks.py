@@ -11,9 +11,7 @@ from sccnf.fields.unet import UNet
 
 def scrambled(shape, preset):
     size = choose_recipe(preset, shape).architecture
-    network = (
-        MLP(shape[0], shape[0] + 1, 2, size) if len(shape) == 1 else UNet(shape, shape[0] + 1, 2, size)
-    ).eval()
+    network = (MLP(shape[0], shape[0] + 1, 2, size) if len(shape) == 1 else UNet(shape, shape[0] + 1, 2, size)).eval()
     for weight in network.parameters():  # some layers start at 0
         weight.data += 0.05 * torch.randn_like(weight)
     return network

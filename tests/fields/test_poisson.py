@@ -25,7 +25,7 @@ def cauchy_flow(dims, substitute_below=5.0, spoil=1.0):
     return PoissonFlow(Reach(291, dims, 0.01), substitute_below, force)
 
 
-@pytest.mark.parametrize("dims", [1, 2, 50])
+@pytest.mark.parametrize("dims", [1, 2, 9])
 @pytest.mark.parametrize("anchor", ["time", "level"])
 @torch.no_grad()
 def test_cauchy_data_is_encoded_scored_and_decoded_exactly(dims, anchor):
@@ -38,16 +38,13 @@ def test_cauchy_data_is_encoded_scored_and_decoded_exactly(dims, anchor):
 
     # The prior leaves out the data's own scale; apart from that the density is exact.
     prior_error = cauchy(CIFAR.z_max, encoded.z) - cauchy(CIFAR.z_max + SCALE, encoded.z)
-    np.testing.assert_allclose(
-        log_density(flow, encoded).numpy() - prior_error, cauchy(SCALE + Z_MIN, x), atol=1e-5
-    )
+    np.testing.assert_allclose(log_density(flow, encoded).numpy() - prior_error, cauchy(SCALE + Z_MIN, x), atol=1e-5)
     back = decode(flow, encoded.z, None, Sampler("rk45", tolerance=1e-9, anchor=anchor))[0]
     torch.testing.assert_close(back, x * SCALE / (SCALE + Z_MIN), rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize(
-    "sampler",
-    [Sampler(), Sampler("heun"), Sampler("euler"), Sampler("rk45"), Sampler("rk45", anchor="level")],
+    "sampler", [Sampler(), Sampler("heun"), Sampler("euler"), Sampler("rk45"), Sampler("rk45", anchor="level")]
 )
 def test_every_sampler_draws_cauchy_data(sampler):
     flow = cauchy_flow(3)

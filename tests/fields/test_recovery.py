@@ -12,10 +12,7 @@ from sccnf.fields import train_field
 
 @pytest.mark.parametrize(
     "options",
-    [
-        *({"method": method, "objective": objective} for method, objective in CASES),
-        {"D": math.inf, "references": 256},
-    ],
+    [*({"method": method, "objective": objective} for method, objective in CASES), {"D": math.inf, "references": 256}],
     ids=lambda options: " ".join(str(value) for value in options.values() if value),
 )
 def test_every_method_recovers_a_mixture(options):
@@ -41,8 +38,6 @@ def test_bits_per_dim_of_whole_numbers_approach_their_entropy():
 
 
 def test_digits_come_out_as_the_class_that_was_asked_for(reference):
-    images, labels = (
-        reference / "mnist" / f"t10k-{name}-ubyte.gz" for name in ("images-idx3", "labels-idx1")
-    )
+    images, labels = (reference / "mnist" / f"t10k-{name}-ubyte.gz" for name in ("images-idx3", "labels-idx1"))
     field = train_field(images, labels, preset="tiny", steps=900, progress=False)
     assert field.evaluate(images, labels, n=200).label_agreement > 0.5  # chance is 0.1
