@@ -18,6 +18,7 @@ import sccnf
 from benchmarks import common
 
 MODELS = Path(__file__).parent / "models" / "sbibm"
+UNCORRECTED = 2  # of the five observations are also scored without correction
 
 
 def c2st(reference: Any, draws: Any) -> float:
@@ -41,7 +42,7 @@ def solve(name: str, folder: Path, seconds: float) -> tuple[list[Any], tuple[obj
         checked = guide.infer(folder / "observations.csv", ess=100_000)
     raw = guide.infer(folder / "observations.csv", ess=10_000, raw=True)
     verdicts = ", ".join(f"{count} {verdict}" for verdict, count in checked.verdicts.items())
-    return [result.draws["theta"][:, :10_000] for result in (checked, raw)], (
+    return [checked.draws["theta"][:, :10_000], raw.draws["theta"][:UNCORRECTED]], (
         f"{guide.simulations:,}",
         clock.seconds,
         verdicts,
@@ -51,7 +52,7 @@ def solve(name: str, folder: Path, seconds: float) -> tuple[list[Any], tuple[obj
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("names", nargs="*", default=sorted(path.stem for path in MODELS.glob("*.ppl")))
-    parser.add_argument("--seconds", type=float, default=60, help="of training, on one core")
+    parser.add_argument("--seconds", type=float, default=30, help="of training, on one core")
     parser.add_argument("--jobs", type=int, default=1, help="processes")
     options = parser.parse_args()
     common.begin(options)
@@ -65,7 +66,7 @@ def main() -> None:
         for name, folder in folders.items():
             reference = np.load(folder / "posterior.npz")["theta"]
             scoring[name] = [
-                [pool.submit(c2st, *pair) for pair in zip(reference, draws, strict=True)]
+                [pool.submit(c2st, *pair) for pair in zip(reference, draws, strict=False)]
                 for draws in solving[name].result()[0]
             ]
         for name, futures in scoring.items():

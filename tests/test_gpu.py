@@ -21,9 +21,7 @@ observe w ~ Censored(StudentT(4, ode(f, 1, [1, 2], k), 0.3), low=0.1)
 observe x ~ Mixture([1, 2], Normal(m, 1))"""
 
 
-@pytest.mark.parametrize(
-    "name", ["diffusion_mri", "pharmacokinetics", "circuit", RICH, HIDDEN_MARKOV], ids=range(5)
-)
+@pytest.mark.parametrize("name", ["diffusion_mri", "pharmacokinetics", "circuit", RICH, HIDDEN_MARKOV], ids=range(5))
 def test_densities_and_answers_agree_with_the_cpu(gpu, name, tmp_path):
     model = sccnf.compile_source(name) if "~" in name else common.example(name)
     design = (common.designs(name, 1, 0) or [None])[0]
@@ -45,9 +43,7 @@ def test_densities_and_answers_agree_with_the_cpu(gpu, name, tmp_path):
 def test_gaussian_tree_matches_its_closed_form(gpu, flow):
     model = sccnf.compile(EXAMPLES / "gaussian_tree.ppl")
     y = model.simulate(3, seed=0)["y"].numpy()
-    assert_matches(
-        sccnf.infer(model, {"y": y}, ess=4000, steps=30, flow=flow, device=gpu).summary, *tree_posterior(y)
-    )
+    assert_matches(sccnf.infer(model, {"y": y}, ess=4000, steps=30, flow=flow, device=gpu).summary, *tree_posterior(y))
 
 
 def test_smc_matches_the_closed_form(gpu, only_smc):  # noqa: F811

@@ -6,15 +6,7 @@ from pathlib import Path
 
 import pytest
 
-FLOORS = [
-    ["cli"],
-    ["api"],
-    ["inference"],
-    ["guide", "fields"],
-    ["runtime"],
-    ["cnf", "training", "files"],
-    ["compiler"],
-]
+FLOORS = [["cli"], ["api"], ["inference"], ["guide", "fields"], ["runtime"], ["cnf", "training", "files"], ["compiler"]]
 FLOOR_OF = {room: floor for floor, rooms in enumerate(FLOORS) for room in rooms}
 PACKAGE = Path(str(files("sccnf")))
 

@@ -10,15 +10,9 @@ from sccnf.cli.options import Commands, add_command
 def register(commands: Commands) -> None:
     parser = add_command(commands, "compile", "check a model and show its inverse factorisation", run)
     add_model(parser)
-    parser.add_argument(
-        "--data", metavar="TABLE", help="take sizes and groups from this table's first data set"
-    )
-    parser.add_argument(
-        "--json", action="store_true", help="list the graph and its inverse element by element"
-    )
-    parser.add_argument(
-        "--plot", metavar="FILE", help="draw graph, inverse and mask to a .png, .svg or .pdf file"
-    )
+    parser.add_argument("--data", metavar="TABLE", help="take sizes and groups from this table's first data set")
+    parser.add_argument("--json", action="store_true", help="list the graph and its inverse element by element")
+    parser.add_argument("--plot", metavar="FILE", help="draw graph, inverse and mask to a .png, .svg or .pdf file")
 
 
 def run(options: argparse.Namespace) -> None:
@@ -29,9 +23,7 @@ def run(options: argparse.Namespace) -> None:
 
     check_outputs([options.plot], inputs_of(options))
     compilation = compilation_of(options)
-    inverse = compilation.at(
-        Extent() if options.data is None else Extents(compilation).first_in(options.data)
-    )
+    inverse = compilation.at(Extent() if options.data is None else Extents(compilation).first_in(options.data))
     if options.plot:
         from sccnf.compiler.plot import draw, picture_format
 

@@ -20,22 +20,14 @@ def register(commands: Commands) -> None:
     parser = add_command(commands, "infer", "give a checked posterior for every data set in a table", run)
     add_model(parser, "MODEL.ppl|MODEL.sccnf")
     parser.add_argument("data", metavar="DATA", help="a wide or long CSV or TSV table, JSON or npz")
-    parser.add_argument(
-        "-o", "--output", metavar="FILE", help="the summary, as CSV or TSV (default: standard output)"
-    )
-    parser.add_argument(
-        "--draws", metavar="FILE.npz", help="also write equally weighted draws, as many as --ess"
-    )
+    parser.add_argument("-o", "--output", metavar="FILE", help="the summary, as CSV or TSV (default: standard output)")
+    parser.add_argument("--draws", metavar="FILE.npz", help="also write equally weighted draws, as many as --ess")
     parser.add_argument(
         "--ess", type=whole_number(2), default=400, help="effective draws for each data set (default 400)"
     )
-    parser.add_argument(
-        "--raw", action="store_true", help="give the flow's own draws, uncorrected and unchecked"
-    )
+    parser.add_argument("--raw", action="store_true", help="give the flow's own draws, uncorrected and unchecked")
     parser.add_argument("--strict", action="store_true", help="fail if any data set has no estimates")
-    parser.add_argument(
-        "--save", metavar="FILE.sccnf", help="keep the guide that is trained for a .ppl model"
-    )
+    parser.add_argument("--save", metavar="FILE.sccnf", help="keep the guide that is trained for a .ppl model")
     add_training(parser)
     add_seed_and_device(parser)
 
@@ -64,9 +56,7 @@ def _infer(options: argparse.Namespace) -> "Result":
 
     request = {"ess": options.ess, "raw": options.raw, "draws": bool(options.draws)}
     if Path(options.model).suffix.lower() != ".sccnf":
-        return sccnf.infer(
-            model_of(options), options.data, save=options.save, **request, **training_of(options)
-        )
+        return sccnf.infer(model_of(options), options.data, save=options.save, **request, **training_of(options))
     for name in _ONLY_FOR_MODELS:
         if getattr(options, name) is not None:
             options.parser.error(f"--{name} applies to a .ppl model: {options.model} is already trained")

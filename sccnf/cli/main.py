@@ -15,8 +15,7 @@ _COMMANDS = ("compile", "simulate", "train", "infer", "field")
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog="sccnf",
-        description="Write a model once, train once, and get a checked posterior for every data set.",
+        prog="sccnf", description="Write a model once, train once, and get a checked posterior for every data set."
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in _COMMANDS:

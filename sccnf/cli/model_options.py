@@ -17,9 +17,7 @@ SETTINGS = ("objective", "flow", "mask", "start", "width", "depth", "augment")
 def add_model(parser: argparse.ArgumentParser, metavar: str = "MODEL.ppl") -> None:
     parser.add_argument("model", metavar=metavar)
     group = parser.add_argument_group("model")
-    group.add_argument(
-        "--const", action="append", metavar="FILE", help="constants from JSON, npz or safetensors"
-    )
+    group.add_argument("--const", action="append", metavar="FILE", help="constants from JSON, npz or safetensors")
     group.add_argument(
         "--set",
         action="append",
@@ -27,22 +25,16 @@ def add_model(parser: argparse.ArgumentParser, metavar: str = "MODEL.ppl") -> No
         metavar="NAME=VALUE",
         help="a constant, size or input, such as c=3 or b=[1,2]",
     )
-    group.add_argument(
-        "--inverse", choices=("auto", "forward", "reverse"), help="NaMI's mode (default: the sparser)"
-    )
+    group.add_argument("--inverse", choices=("auto", "forward", "reverse"), help="NaMI's mode (default: the sparser)")
 
 
 def add_training(parser: argparse.ArgumentParser) -> None:
     add_budget(parser)
     group = parser.add_argument_group("guide")
     group.add_argument(
-        "--objective",
-        choices=("symmetric", "forward", "backward"),
-        help="the KL to minimise (default symmetric)",
+        "--objective", choices=("symmetric", "forward", "backward"), help="the KL to minimise (default symmetric)"
     )
-    group.add_argument(
-        "--flow", choices=("staged", "ffjord"), help="closed-form, or integrated (default staged)"
-    )
+    group.add_argument("--flow", choices=("staged", "ffjord"), help="closed-form, or integrated (default staged)")
     group.add_argument(
         "--mask", choices=("faithful", "dense", "random"), help="what each latent reads (default faithful)"
     )
@@ -53,9 +45,7 @@ def add_training(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--width", type=whole_number(1), metavar="N", help="hidden channels for each latent")
     group.add_argument("--depth", type=whole_number(1), metavar="N", help="hidden layers (default 2)")
-    group.add_argument(
-        "--augment", type=whole_number(0), metavar="N", help="ffjord: extra dimensions for each latent"
-    )
+    group.add_argument("--augment", type=whole_number(0), metavar="N", help="ffjord: extra dimensions for each latent")
 
 
 def compilation_of(options: argparse.Namespace) -> "Compilation":

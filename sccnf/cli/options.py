@@ -20,9 +20,7 @@ def add_command(
 
 
 def add_seed_and_device(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--seed", type=whole_number(0), default=0, help="seed of all random numbers (default 0)"
-    )
+    parser.add_argument("--seed", type=whole_number(0), default=0, help="seed of all random numbers (default 0)")
     parser.add_argument("--device", default="cpu", help="cpu (default), cuda, cuda:N or auto")
 
 

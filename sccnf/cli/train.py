@@ -11,12 +11,8 @@ def register(commands: Commands) -> None:
     parser = add_command(commands, "train", "train a guide that answers any data set of a model", run)
     add_model(parser)
     parser.add_argument("-o", "--output", required=True, metavar="MODEL.sccnf")
-    parser.add_argument(
-        "--data", metavar="TABLE", help="cover this table's sizes, inputs, blanks and data sets"
-    )
-    parser.add_argument(
-        "--resume", action="store_true", help="go on from the checkpoint of an unfinished run"
-    )
+    parser.add_argument("--data", metavar="TABLE", help="cover this table's sizes, inputs, blanks and data sets")
+    parser.add_argument("--resume", action="store_true", help="go on from the checkpoint of an unfinished run")
     add_training(parser)
     add_seed_and_device(parser)
 
@@ -27,7 +23,5 @@ def run(options: argparse.Namespace) -> None:
 
     check_outputs([options.output], inputs_of(options))
     model = model_of(options)
-    guide = sccnf.train(
-        model, data=options.data, output=options.output, resume=options.resume, **training_of(options)
-    )
+    guide = sccnf.train(model, data=options.data, output=options.output, resume=options.resume, **training_of(options))
     print(f"wrote {options.output}: {str(guide).strip('<>').partition(': ')[2]}", file=sys.stderr)

@@ -47,13 +47,9 @@ class MaskedLayer(nn.Module):
         self.bias = nn.Parameter(torch.zeros(families, outputs))
         self.gates = None
         if gated:
-            self.gates = nn.Sequential(
-                nn.Linear(1, _GATE_WIDTH), nn.Tanh(), nn.Linear(_GATE_WIDTH, 2 * outputs)
-            )
+            self.gates = nn.Sequential(nn.Linear(1, _GATE_WIDTH), nn.Tanh(), nn.Linear(_GATE_WIDTH, 2 * outputs))
 
-    def forward(
-        self, x: Tensor, families: Families, drive: Tensor | None = None, t: Tensor | None = None
-    ) -> Tensor:
+    def forward(self, x: Tensor, families: Families, drive: Tensor | None = None, t: Tensor | None = None) -> Tensor:
         return self.with_tangent(x, None, families, drive, t)[0]
 
     def with_tangent(
@@ -78,8 +74,6 @@ class MaskedLayer(nn.Module):
         h = h * inner if self.activation is None else self.activation(h * inner)
         if tangent is not None:
             slope = inner if self.activation is None else inner * (1 - h * h)
-            moved = torch.bmm(weight[..., : tangent.shape[1]], tangent.flatten(2)).unflatten(
-                2, tangent.shape[2:]
-            )
+            moved = torch.bmm(weight[..., : tangent.shape[1]], tangent.flatten(2)).unflatten(2, tangent.shape[2:])
             tangent = moved * slope.unsqueeze(2)
         return h + bias.view(spread) * outer, tangent

@@ -8,12 +8,7 @@ State = tuple[Tensor, ...]
 
 # Newest slope first. These are the weights of an even grid; on the shrinking grids of diffusion
 # samplers they are more accurate in practice than weights fitted to the grid.
-_WEIGHTS = (
-    (1.0,),
-    (3 / 2, -1 / 2),
-    (23 / 12, -16 / 12, 5 / 12),
-    (55 / 24, -59 / 24, 37 / 24, -9 / 24),
-)
+_WEIGHTS = ((1.0,), (3 / 2, -1 / 2), (23 / 12, -16 / 12, 5 / 12), (55 / 24, -59 / 24, 37 / 24, -9 / 24))
 
 
 class AdamsBashforth:

@@ -115,9 +115,7 @@ class _Dynamics:
         return (self.velocity(t, state[0], context),)
 
 
-def _solve(
-    dynamics: _Dynamics, state: State, context: Sequence[Tensor], ends: Tensor, solver: Solver
-) -> State:
+def _solve(dynamics: _Dynamics, state: State, context: Sequence[Tensor], ends: Tensor, solver: Solver) -> State:
     """Cross one interval with torchdiffeq: in one step if the method is fixed."""
     import torchdiffeq  # loads scipy.integrate, which closed-form flows never need
 
@@ -140,12 +138,7 @@ def _solve(
     if adaptive:
         options = {"step_t": ends, "max_num_steps": solver.max_steps}
         options["norm"] = lambda parts: _worst_row_norm(parts[:moving])
-    settings = {
-        "method": solver.method,
-        "rtol": solver.tolerance,
-        "atol": solver.tolerance,
-        "options": options,
-    }
+    settings = {"method": solver.method, "rtol": solver.tolerance, "atol": solver.tolerance, "options": options}
     if adjoint:
         weights = dynamics.velocity.parameters() if isinstance(dynamics.velocity, nn.Module) else ()
         settings["adjoint_params"] = tuple(weight for weight in weights if weight.requires_grad)
@@ -153,9 +146,7 @@ def _solve(
         settings["adjoint_options"] = {**options, "norm": "seminorm"} if adaptive else {}
     odeint = torchdiffeq.odeint_adjoint if adjoint else torchdiffeq.odeint
     try:
-        path = odeint(
-            derivative, (*state, *(context[k].to(state[0].dtype) for k in riders)), ends, **settings
-        )
+        path = odeint(derivative, (*state, *(context[k].to(state[0].dtype) for k in riders)), ends, **settings)
     except AssertionError as error:
         if not is_solver_failure(error):
             raise
@@ -169,9 +160,7 @@ def is_solver_failure(error: BaseException) -> bool:
     torchdiffeq says so by assertion. The adjoint solves inside ``backward()``, out of reach of ``integrate``.
     """
     gave_up = ("underflow in dt", "non-finite values in state", "max_num_steps exceeded")
-    return isinstance(error, SolverError) or (
-        isinstance(error, AssertionError) and str(error).startswith(gave_up)
-    )
+    return isinstance(error, SolverError) or (isinstance(error, AssertionError) and str(error).startswith(gave_up))
 
 
 def _worst_row_norm(state: State) -> Tensor:

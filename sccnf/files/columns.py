@@ -48,9 +48,7 @@ def from_columns(columns: Columns, schema: Schema) -> Table:
         parsed: list[Cells] = []
         for _, k in sorted(indexed.items()):
             parsed.append(
-                to_labels(columns.cells[k])
-                if name in schema.labels
-                else to_numbers(columns.cells[k], decimal_comma)
+                to_labels(columns.cells[k]) if name in schema.labels else to_numbers(columns.cells[k], decimal_comma)
             )
             for row, text in parsed[-1].faults.items():
                 faults.setdefault(row, f"{columns.where(row)}: {not_a_number(columns.headings[k], text)}")
@@ -69,9 +67,7 @@ def from_columns(columns: Columns, schema: Schema) -> Table:
             )
         return Table(ids or [str(row) for row in lines.rows], [lines], faults, is_wide=True)
     if ids is not None and "" in ids:
-        raise SccnfError(
-            f"{columns.place}, {columns.where(ids.index(''))}: the id is blank: repeat it on every row"
-        )
+        raise SccnfError(f"{columns.place}, {columns.where(ids.index(''))}: the id is blank: repeat it on every row")
     return _gather_lines(lines, ids or ["0"] * len(lines.rows), by_line, faults, columns.where)
 
 
@@ -84,12 +80,8 @@ def _find(columns: Columns, schema: Schema) -> dict[str, dict[Index, int]]:
             raise SccnfError(f"{columns.place} has two columns `{columns.headings[k]}`")
     for name in schema.required:
         if name not in found:
-            wanted = f"`{name}`" + f", nor `{name}[{','.join('0' * schema.axes[name])}]`, ..." * bool(
-                schema.axes[name]
-            )
-            shown = ", ".join(heading[:20] for heading in columns.headings[:8]) + ", ..." * (
-                len(headings) > 8
-            )
+            wanted = f"`{name}`" + f", nor `{name}[{','.join('0' * schema.axes[name])}]`, ..." * bool(schema.axes[name])
+            shown = ", ".join(heading[:20] for heading in columns.headings[:8]) + ", ..." * (len(headings) > 8)
             raise SccnfError(f"{columns.place} has no column {wanted}; its columns are {shown}")
     return dict(found)
 
@@ -98,9 +90,7 @@ def _shape(name: str, indexed: Mapping[Index, int], schema: Schema, place: str) 
     """The shape that a name's columns fill in one row."""
     counts = {len(index) for index in indexed}
     if len(counts) > 1 or not counts <= {schema.axes[name], schema.axes[name] - 1}:
-        raise SccnfError(
-            f"{place}: `{name}` has {schema.axes[name]} axes in the model, which its columns do not fit"
-        )
+        raise SccnfError(f"{place}: `{name}` has {schema.axes[name]} axes in the model, which its columns do not fit")
     shape = tuple(max(axis) + 1 for axis in zip(*indexed, strict=True))
     if math.prod(shape) != len(indexed):
         searched = (np.unravel_index(k, shape) for k in range(len(indexed) + 1))
@@ -111,11 +101,7 @@ def _shape(name: str, indexed: Mapping[Index, int], schema: Schema, place: str) 
 
 
 def _gather_lines(
-    lines: Block,
-    ids: Sequence[str],
-    by_line: set[str],
-    line_faults: Mapping[int, str],
-    where: Callable[[int], str],
+    lines: Block, ids: Sequence[str], by_line: set[str], line_faults: Mapping[int, str], where: Callable[[int], str]
 ) -> Table:
     """A long table: the lines of one id, wherever they stand, are one data set."""
     numbers = {name: k for k, name in enumerate(dict.fromkeys(ids))}
@@ -135,8 +121,6 @@ def _gather_lines(
             if name in censored:
                 censored[name] = np.take_along_axis(censored[name], first, 1)[:, 0]
             for k, line, *_ in np.argwhere((values == values) & (values != arrays[name][:, None])):
-                faults.setdefault(
-                    int(rows[k]), f"{where(chosen[k, line])}: {name} changes within one data set"
-                )
+                faults.setdefault(int(rows[k]), f"{where(chosen[k, line])}: {name} changes within one data set")
         blocks.append(Block(rows, arrays, censored))
     return Table(list(numbers), blocks, faults)

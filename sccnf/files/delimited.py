@@ -42,9 +42,7 @@ def has_decimal_commas(columns: Iterable[Sequence[str]], separator: str, place: 
     """A comma marks decimals only where it does not separate cells, and cannot be marking thousands."""
     if separator == ",":
         return False
-    commas = [
-        cell for column in columns for cell in column if "," in cell and NUMBER.fullmatch(cell.lstrip("<>= "))
-    ]
+    commas = [cell for column in columns for cell in column if "," in cell and NUMBER.fullmatch(cell.lstrip("<>= "))]
     if commas and separator != ";" and all(map(_MAYBE_THOUSANDS.fullmatch, commas)):
         raise SccnfError(
             f"{place}: the comma in `{commas[0]}` may mark decimals or thousands: "

@@ -69,9 +69,7 @@ def write_arrays(path: str | Path, arrays: Mapping[str, Array]) -> None:
         write_npz(path, arrays)
     elif Path(path).suffix.lower() == ".json":
         lists = {name: np.where(np.isnan(x), None, x).tolist() for name, x in arrays.items()}  # type: ignore[call-overload]
-        objects = [
-            json.dumps(dict(zip(lists, row, strict=True))) for row in zip(*lists.values(), strict=True)
-        ]
+        objects = [json.dumps(dict(zip(lists, row, strict=True))) for row in zip(*lists.values(), strict=True)]
         with replacing(path) as file:
             file.write(("[\n" + ",\n".join(objects) + "\n]\n").encode())
     else:
@@ -93,9 +91,7 @@ def _cells(column: Array) -> Sequence[Any]:
         is_whole | np.isnan(column)
     ).all():
         return ["" if math.isnan(x) else int(x) for x in column.tolist()]
-    return (
-        ["" if math.isnan(x) else x for x in column.tolist()] if np.isnan(column).any() else column.tolist()
-    )
+    return ["" if math.isnan(x) else x for x in column.tolist()] if np.isnan(column).any() else column.tolist()
 
 
 def _inert(text: str) -> str:

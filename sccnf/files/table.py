@@ -33,18 +33,12 @@ class Schema:
         given, known = list(dict.fromkeys(given)), [*self.axes, "id"]
         matched = {name: name for name in given if name in known}
         for name in known:
-            similar = [
-                x
-                for x in given
-                if x.casefold() == name.casefold() and x not in matched and x not in self.taken
-            ]
+            similar = [x for x in given if x.casefold() == name.casefold() and x not in matched and x not in self.taken]
             rivals = [x for x in known if x.casefold() == name.casefold() and x not in matched.values()]
             if name not in matched and similar:
                 if len(similar) > 1 or len(rivals) > 1:
                     options = " and ".join(f"`{x}`" for x in (similar if len(similar) > 1 else rivals))
-                    raise SccnfError(
-                        f"{place}: {options} differ only in letter case: spell names as the model does"
-                    )
+                    raise SccnfError(f"{place}: {options} differ only in letter case: spell names as the model does")
                 matched[similar[0]] = name
         return matched
 
@@ -61,9 +55,7 @@ class Block:
     censored: Mapping[str, Array] = field(default_factory=dict)
 
     def take(self, chosen: Array) -> "Block":
-        arrays, censored = (
-            {name: x[chosen] for name, x in part.items()} for part in (self.arrays, self.censored)
-        )
+        arrays, censored = ({name: x[chosen] for name, x in part.items()} for part in (self.arrays, self.censored))
         return Block(self.rows[chosen], arrays, censored)
 
 

@@ -96,11 +96,7 @@ def _expected_gradient(curvature: Curvature, local: Local, factor: Factor) -> tu
     for site, spread in local.spreads.items():
         entries = spread.layout.entries
         near = covariance[torch.minimum(entries, entries.mT)]
-        weighted = (
-            (near * spread.residual).sum(2)[:, None]
-            if spread.residual.shape[1] == 1
-            else torch.einsum("fabs,fpbs->fpas", near, spread.residual)
-        )
+        weighted = sum(near[:, None, :, k] * spread.residual[:, :, None, k] for k in range(entries.shape[1]))
         leverages[site] = (weighted * spread.residual).sum(2).clamp(0, 1)
         pull = (leverages[site][:, :, None] * spread.log_scale).sum(1)
         add_at(gradient, spread.layout.nodes.flatten(), pull.flatten(0, 1))

@@ -26,7 +26,8 @@ _RATE = {"staged": 8e-3, "ffjord": 1e-2}
 _MAX_GRADIENT_NORM = 5.0
 _PILOT_SETS, _PILOT_ELEMENTS = 4096, 4_000_000
 _TRIAL_SETS, _MOST_STRAYS = 192, 0.12
-# What one nat of symmetric KL costs in answering one data set, counted in training steps.
+# What one nat of symmetric KL costs in answering one data set, counted in training steps: at least this,
+# and one for each node, since larger posteriors fall to the costly rungs sooner.
 _STEPS_PER_NAT = 3.0
 
 
@@ -38,12 +39,12 @@ class Budget:
     steps: int | None = None
     rows: int | None = None
 
-    def schedule(self, has_density: bool) -> Schedule:
+    def schedule(self, has_density: bool, nodes: int) -> Schedule:
         if not has_density:  # -log q has no zero to be relative to
             return Schedule(
                 self.seconds, self.steps, Plateau(gain=0.02, relative_gain=0, min_steps=1000, max_steps=20_000)
             )
-        price = 0.0 if self.rows is None else 1 / (_STEPS_PER_NAT * self.rows)
+        price = 0.0 if self.rows is None else 1 / (max(_STEPS_PER_NAT, nodes) * self.rows)
         plateau = Plateau(
             gain=0.004, relative_gain=0.15, step_price=price, enough=0.01, min_steps=100, max_steps=12_000
         )
@@ -71,7 +72,10 @@ def train(
     program = designs.runtime.example
     if not program.has_density and settings.objective == "backward":
         raise SccnfError("the backward KL needs a density, which a model with `noise` or `observe y = ...` lacks")
-    schedule, started = budget.schedule(program.has_density), time.perf_counter()
+    schedule, started = (
+        budget.schedule(program.has_density, len(designs.runtime.at(designs.largest).mask)),
+        time.perf_counter(),
+    )
     with seeded(settings.seed, designs.runtime.device):
         posterior, history, simulations = _with_start(designs, settings), History(), 0
         if len(posterior.board(designs.largest)):

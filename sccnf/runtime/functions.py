@@ -48,9 +48,8 @@ def solve_lower(factor: Tensor, vector: Tensor) -> Tensor:
         if factor.shape[-2:] == (1, 1):
             solved = torch.linalg.solve_triangular(factor[..., 0, 0], vector.flatten(-2), upper=False)
             return solved.unflatten(-1, vector.shape[-2:])
-        return from_back(
-            torch.linalg.solve_triangular(to_back(factor, 2), to_back(vector, 1)[..., None], upper=False)[..., 0], 1
-        )
+        solved = torch.linalg.solve_triangular(to_back(factor, 2), to_back(vector, 1)[..., None], upper=False)
+        return from_back(solved[..., 0], 1)
     parts = []
     for k, column in enumerate(factor.unbind(LAST)):
         parts.append(vector[..., :1, :, :] / column[..., k : k + 1, :, :])

@@ -65,9 +65,7 @@ class Soap(torch.optim.Optimizer):
                     and len(parameter) <= _MOST_MATRICES
                     and 1 < parameter.shape[axis] <= _LARGEST_SIDE
                 ):
-                    identity = torch.eye(
-                        parameter.shape[axis], dtype=parameter.dtype, device=parameter.device
-                    )
+                    identity = torch.eye(parameter.shape[axis], dtype=parameter.dtype, device=parameter.device)
                     state[side] = identity.repeat(len(parameter), 1, 1)
                     state[f"{side}_covariance"] = torch.zeros_like(state[side])
         return state

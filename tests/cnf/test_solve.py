@@ -46,9 +46,7 @@ def test_fixed_methods_converge_at_their_order(method, order):
 def test_ipndm_is_exact_for_cubic_slopes_once_it_has_four():
     def end(steps):
         z = torch.zeros(1, 1, dtype=torch.float64)
-        return integrate(
-            lambda t, z, _: 4 * t**3 + 0 * z, z, range(steps + 1), solver=Solver("ipndm")
-        ).z.item()
+        return integrate(lambda t, z, _: 4 * t**3 + 0 * z, z, range(steps + 1), solver=Solver("ipndm")).z.item()
 
     assert end(7) - end(3) == pytest.approx(7**4 - 3**4, abs=1e-9)
     assert end(3) == pytest.approx(0 + 3 / 2 * 4 + (23 * 32 - 16 * 4) / 12)
@@ -68,9 +66,7 @@ def test_adaptive_methods_give_the_matrix_exponential_and_its_determinant(method
 @pytest.mark.parametrize("solver", [TIGHT, Solver("rk4", steps=20)])
 def test_integrated_divergence_is_the_log_determinant(solver):
     network, z, context = Network(), randn(1, 3), [randn(1, 2)]
-    jacobian = torch.autograd.functional.jacobian(
-        lambda z: integrate(network, z, [0, 1], context, solver=solver).z, z
-    )
+    jacobian = torch.autograd.functional.jacobian(lambda z: integrate(network, z, [0, 1], context, solver=solver).z, z)
     log_det = integrate(network, z, [0, 1], context, solver=solver, divergence="exact").log_det
     # The tolerance bounds the error of one step; leave room for it to accumulate.
     torch.testing.assert_close(log_det[0], jacobian[0, :, 0].slogdet().logabsdet, rtol=0, atol=1e-6)
@@ -103,9 +99,7 @@ def test_a_velocity_that_knows_its_divergence_is_asked_for_it():
 
 def test_a_velocity_that_ignores_the_state_has_no_divergence():
     drift = randn(3).requires_grad_()
-    solution = integrate(
-        lambda t, z, _: drift.expand_as(z), randn(2, 3), [0, 1], solver=TIGHT, divergence="exact"
-    )
+    solution = integrate(lambda t, z, _: drift.expand_as(z), randn(2, 3), [0, 1], solver=TIGHT, divergence="exact")
     assert solution.log_det.tolist() == [0, 0]
 
 
@@ -126,14 +120,11 @@ def test_adjoint_gradients_equal_backpropagation(settings, divergence):
 
 
 @pytest.mark.parametrize(
-    ("method", "per_step"),
-    [("euler", 1), ("ipndm", 1), ("midpoint", 2), ("heun2", 2), ("rk4", 4), ("dopri5", None)],
+    ("method", "per_step"), [("euler", 1), ("ipndm", 1), ("midpoint", 2), ("heun2", 2), ("rk4", 4), ("dopri5", None)]
 )
 def test_evaluations_are_the_calls_of_the_velocity(method, per_step):
     calls = []
-    solution = integrate(
-        lambda t, z, _: calls.append(t) or -z, randn(2, 1), [0, 1, 3], solver=Solver(method, steps=5)
-    )
+    solution = integrate(lambda t, z, _: calls.append(t) or -z, randn(2, 1), [0, 1, 3], solver=Solver(method, steps=5))
     assert solution.evaluations == len(calls)
     assert per_step is None or len(calls) == 10 * per_step
 
@@ -158,9 +149,7 @@ def test_easy_rows_do_not_hide_a_hard_one():
         rates = torch.zeros(rows, 1, dtype=torch.float64)
         rates[0] = 30
         solver = Solver(tolerance=1e-4)
-        end = integrate(
-            lambda t, z, c: c[0] * torch.cos(c[0] * t) * z, 1 + 0 * rates, [0, 1], [rates], solver=solver
-        ).z
+        end = integrate(lambda t, z, c: c[0] * torch.cos(c[0] * t) * z, 1 + 0 * rates, [0, 1], [rates], solver=solver).z
         return abs(end[0].item() - math.exp(math.sin(30)))
 
     assert error(4096) == pytest.approx(error(1), rel=1e-3)
@@ -173,9 +162,7 @@ def test_a_nonlinear_flow_agrees_with_scipy():
         lambda t, z: network(torch.tensor(t).double(), torch.tensor(z)[None], context)[0].numpy(),
         (0, 2), z[0].numpy(), rtol=1e-10, atol=1e-10,
     )  # fmt: skip
-    np.testing.assert_allclose(
-        integrate(network, z, [0, 2], context, solver=TIGHT).z[0], expected.y[:, -1], atol=1e-7
-    )
+    np.testing.assert_allclose(integrate(network, z, [0, 2], context, solver=TIGHT).z[0], expected.y[:, -1], atol=1e-7)
 
 
 @pytest.mark.parametrize("method", ["euler", "ipndm"])

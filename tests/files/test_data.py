@@ -46,9 +46,7 @@ VARIANTS = {
     "tabs": lambda text: text.replace(",", "\t"),
     "sep line": lambda text: "sep=;\n" + text.replace(",", ";"),
     "upper case and spaces": lambda text: text.upper().replace(",", " , "),
-    "title and empty rows": lambda text: (
-        "Dose and time, by id\n,,,\n\n" + text.replace("\n", "\n\n") + ",,,\n"
-    ),
+    "title and empty rows": lambda text: "Dose and time, by id\n,,,\n\n" + text.replace("\n", "\n\n") + ",,,\n",
     "quoted": lambda text: "".join('"' + line.replace(",", '","') + '"\n' for line in text.splitlines()),
     "trailing commas": lambda text: text.replace("\n", ",,\n"),
     "extra columns": lambda text: "".join(f"note,{line}\n" for line in text.splitlines()),
@@ -68,12 +66,7 @@ def test_other_sources_read_alike(read, tmp_path):
         {"id": "007", "dose": 2.5, "time": [1, 2], "y": [1.5, None], "N": 2, "unused": {}},
         {"id": "NA", "dose": [4], "time": 3, "y": ["<0.5"]},
     ]
-    arrays = {
-        "id": ["007", "NA"],
-        "dose": [2.5, 4],
-        "time": [[1, 2], [3, np.nan]],
-        "y": [[1.5, np.nan], [0.5, np.nan]],
-    }
+    arrays = {"id": ["007", "NA"], "dose": [2.5, 4], "time": [[1, 2], [3, np.nan]], "y": [[1.5, np.nan], [0.5, np.nan]]}
     frame = pd.DataFrame(
         {
             "id": ["007", "NA", "007"],
@@ -127,14 +120,7 @@ def test_one_bad_data_set_costs_one_row(read, row, reason):
 def test_data_that_names_a_size_or_a_constant_must_agree():
     base = {"dose": 1, "time": [1, 2], "y": [1, 2]}
     found = bound(
-        [
-            base | {"limit": 0.5, "N": 2},
-            base | {"limit": 1},
-            base | {"N": 3},
-            base | {"y": [1]},
-            {"dose": 1},
-            7,
-        ]
+        [base | {"limit": 0.5, "N": 2}, base | {"limit": 1}, base | {"N": 3}, base | {"y": [1]}, {"dose": 1}, 7]
     )
     assert found["0"] == [1, 1, 2, 1, 2]
     assert found["1"] == "limit is 1 in the data, but 0.5 in the model"

@@ -93,10 +93,6 @@ def test_the_final_name_shows_nothing_of_a_write_in_progress(path):
 
 
 def test_outputs_that_cannot_be_written_are_refused_up_front(path):
-    for output, message in [
-        (path, "an input"),
-        (path.parent, "a folder"),
-        (path.parent / "no/b", "not exist"),
-    ]:
+    for output, message in [(path, "an input"), (path.parent, "a folder"), (path.parent / "no/b", "not exist")]:
         with pytest.raises(SccnfError, match=message):
             check_outputs([output], [path])

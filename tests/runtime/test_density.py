@@ -128,8 +128,14 @@ def test_curvature_matches_autograd_on_a_gaussian_model():
     )
 
 
-def test_non_centring_whitens_the_prior_and_has_its_jacobian():
-    instance = instance_of(NESTED)
+CORRELATED = """s ~ LogNormal(zeros(2), 0.5)
+for j in range(2) { b[j] ~ MultivariateNormal([1, 2], outer(s, s) * [[1, 0.8], [0.8, 1]]) }
+observe y ~ Normal(b, 1)"""
+
+
+@pytest.mark.parametrize("source", [NESTED, CORRELATED], ids=range(2))
+def test_non_centring_whitens_the_prior_and_has_its_jacobian(source):
+    instance = instance_of(source)
     data = instance.simulate(1, {}).data
     u = prior.draw_prior(instance, data, 20_000)
     innovations, log_det = prior.uncentre(instance, u, data)

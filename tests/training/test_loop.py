@@ -56,9 +56,7 @@ def fused_adam(weights, lr):
 
 def train(task, schedule=None, optimizer=fused_adam, **options):
     optimizer = optimizer(task.model.parameters(), 0.05)
-    return fit(
-        task, optimizer, schedule or Schedule(steps=300), max_gradient_norm=10, progress=False, **options
-    )
+    return fit(task, optimizer, schedule or Schedule(steps=300), max_gradient_norm=10, progress=False, **options)
 
 
 def at(when, action):
@@ -89,9 +87,7 @@ def fail_in_the_adjoint(loss):
     return end.sum() * math.nan
 
 
-@pytest.mark.parametrize(
-    "spoil", [lambda x: x * math.nan, lambda x: x * math.inf, give_up, fail_in_the_adjoint]
-)
+@pytest.mark.parametrize("spoil", [lambda x: x * math.nan, lambda x: x * math.inf, give_up, fail_in_the_adjoint])
 def test_spoilt_batches_are_counted_and_do_no_harm(spoil):
     history = train(Regression(lambda call, loss: spoil(loss) if call % 10 == 0 else loss))
     assert history.skipped == 30
@@ -156,10 +152,7 @@ def test_a_signal_saves_the_step_in_hand_and_an_open_schedule_keeps_its_end(tmp_
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [
-        ({"resume": False}, "go on with --resume"),
-        ({"identity": {"data": "b", "sizes": (1, 2)}}, "other data\\."),
-    ],
+    [({"resume": False}, "go on with --resume"), ({"identity": {"data": "b", "sizes": (1, 2)}}, "other data\\.")],
 )
 def test_a_checkpoint_is_neither_overwritten_nor_used_for_another_run(tmp_path, options, message):
     with pytest.raises(MemoryError):
