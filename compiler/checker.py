@@ -200,7 +200,8 @@ class _ModelChecker(BlockChecker):
         written = node.target
         law = check_law(node.law, lambda argument: self.expression(argument, scope)) if node.law else None
         shape = law.batch + law.event if law else ()
-        if scope is self.top and written.axes and not any(isinstance(x, syntax.Slice) for x in written.axes):
+        is_shape = scope is self.top and self.roles.get(written.name.text, {"input"}) == {"input"}
+        if is_shape and written.axes and not any(isinstance(x, syntax.Slice) for x in written.axes):
             shape = tuple(self._length(axis) for axis in written.axes if not isinstance(axis, syntax.Slice))
             limits.check_size(shape, written.span)
             written = replace(written, axes=())

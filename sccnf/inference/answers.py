@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 STATISTICS = ("mean", "sd", "q5", "q50", "q95")
 _LEVELS = (0.05, 0.5, 0.95)
-_MOST_DRAWS_KEPT = 2**30  # numbers, which is 8 GiB
+_MOST_NUMBERS = 2**30  # numbers, which is 8 GiB
 
 
 def summarise(values: Tensor, shares: Tensor) -> Tensor:
@@ -67,8 +67,11 @@ class Answers:
                 self.labels.get(self._labelled.get((name, k), ""), range(n)) for k, n in enumerate(longest)
             ]
         shapes = {name: tuple(map(len, axes)) for name, axes in self.axes.items()}
-        if (count := rows * draws * sum(map(math.prod, shapes.values()))) > _MOST_DRAWS_KEPT:
-            raise SccnfError(f"the draws would take {count * 8 / 2**30:.0f} GiB, past the limit of 8: split the table")
+        if (count := rows * (draws + len(STATISTICS)) * sum(map(math.prod, shapes.values()))) > _MOST_NUMBERS:
+            raise SccnfError(
+                f"the results would take {count * 8 / 2**30:.0f} GiB, past the limit of 8: split the table"
+                + ", or do without draws" * bool(draws)
+            )
         self.estimates = {name: np.full((rows, *shape, len(STATISTICS)), np.nan) for name, shape in shapes.items()}
         self.draws = {name: np.full((rows, draws, *shape), np.nan) for name, shape in shapes.items() if draws}
 

@@ -35,6 +35,10 @@ class Modes:
             -math.inf, neginf=-math.inf
         )
 
+    def has_rivals(self) -> Tensor:
+        """Whether other modes than the heaviest hold any mass to speak of."""
+        return self.log_mass.softmax(0)[1:].sum(0) > _MOST_LOST_MASS
+
     def as_anchor(self, count: int | None = None) -> Anchor:
         """The first few, with modes and sets flattened together."""
         centre, variances, slopes, log_prob = (x[..., :count, :].flatten(-2) for x in vars(self).values())

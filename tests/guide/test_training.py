@@ -1,6 +1,7 @@
 """Objectives, stopping, repeatability and saved guides."""
 
 import math
+import signal
 from importlib.resources import files
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from scipy import stats
 import sccnf
 from sccnf.guide.examples import Contrast
 from sccnf.guide.objective import contrastive_loss
+from sccnf.guide.task import GuideTask
 from sccnf.training.soap import Soap
 
 CONJUGATE = "mu ~ Normal(0, 1)\nobserve y ~ Normal(mu, 0.5)"
@@ -145,3 +147,23 @@ def test_a_simulator_without_a_density_trains_and_is_unchecked():
 def test_a_model_whose_every_simulation_fails_is_refused_by_its_statement():
     with pytest.raises(sccnf.SccnfError, match=r"no simulation is finite.*:2:1: `observe y"):
         sccnf.train(sccnf.compile_source("s ~ HalfNormal(1)\nobserve y ~ Normal(0, -s)"), steps=1)
+
+
+def test_an_interrupted_run_resumes_and_refuses_other_settings(tmp_path, monkeypatch):
+    model, output, loss = sccnf.compile_source(CONJUGATE), tmp_path / "guide.sccnf", GuideTask.loss
+    shares = []
+
+    def interrupting(task, done):
+        shares.append(done)
+        if len(shares) == 120:
+            signal.raise_signal(signal.SIGINT)
+        return loss(task, done)
+
+    monkeypatch.setattr(GuideTask, "loss", interrupting)
+    with pytest.raises(KeyboardInterrupt):
+        sccnf.train(model, steps=200, start="prior", output=output)
+    assert not output.exists()
+    with pytest.raises(sccnf.SccnfError, match="other objective"):
+        sccnf.train(model, steps=200, start="prior", output=output, resume=True, objective="forward")
+    guide = sccnf.train(model, steps=200, start="prior", output=output, resume=True)
+    assert len(shares) == 200 and conjugate_kl(guide) < 0.03 and list(tmp_path.iterdir()) == [output]

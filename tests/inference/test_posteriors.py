@@ -91,13 +91,13 @@ def test_a_long_chain_and_a_wide_hierarchy_match_their_closed_forms():
     plate = "for t in range(T) {{ z[t] ~ Normal({}, 1); observe y[t] ~ Normal(z[t], 0.5) }}"
     chain = "size T in [20, 40]\n" + plate.format("z[t - 1] if t else 0")
     hierarchy = "size T in [20, 40]\nmu ~ Normal(0, 3)\n" + plate.format("mu")
-    steps = np.arange(1, 101)
-    for source, covariance in ((chain, np.minimum.outer(steps, steps)), (hierarchy, 9 + np.diag([0, *[1] * 100]))):
-        y = sccnf.compile_source(source, {"T": 100}).simulate(2, seed=0)["y"].numpy()
+    steps = np.arange(1, 201)
+    cases = ((chain, 200, np.minimum.outer(steps, steps)), (hierarchy, 100, 9 + np.diag([0, *[1] * 100])))
+    for source, size, covariance in cases:
+        y = sccnf.compile_source(source, {"T": size}).simulate(2, seed=0)["y"].numpy()
         summary = sccnf.train(sccnf.compile_source(source), steps=10).infer({"y": y}, ess=4000).summary
-        assert_matches(
-            summary, *gaussian_posterior(np.zeros(len(covariance)), covariance, np.eye(len(covariance))[-100:], 0.5, y)
-        )
+        reads = np.eye(len(covariance))[-size:]
+        assert_matches(summary, *gaussian_posterior(np.zeros(len(covariance)), covariance, reads, 0.5, y))
         assert (summary["method"] == "flow").all()
 
 
