@@ -33,7 +33,7 @@ COLUMNS = (
 def measure(name: str, seconds: float, device: str, rows: int) -> tuple[object, ...]:
     is_large = (LARGE / f"{name}.ppl").exists()
     model = sccnf.compile(LARGE / f"{name}.ppl") if is_large else common.example(name)
-    rows = rows // 20 if is_large or name == "radial_velocity" else rows
+    rows //= 100 if name == "radial_velocity" else 20 if is_large else 1
     has_designs = common.designs(name, 1, 0) is not None
     guide = sccnf.train(
         model, seconds=seconds, data=common.simulated(model, name, 2000, 0) if has_designs else None, device=device
@@ -75,7 +75,7 @@ def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("names", nargs="*", default=list(SECONDS))
     parser.add_argument("--seconds", type=float, help="in place of each model's own")
-    parser.add_argument("--rows", type=int, default=2000, help="held-out data sets; a twentieth for the costly models")
+    parser.add_argument("--rows", type=int, default=2000, help="held-out data sets; far fewer for the costly models")
     options = parser.parse_args()
     common.begin(options)
     common.print_row(*COLUMNS, is_header=True)

@@ -8,21 +8,10 @@ import numpy as np
 from sccnf.compiler import arrays, indexing, limits, syntax
 from sccnf.compiler.definitions import finish_body, per_pass
 from sccnf.compiler.errors import CompileError, Span
-from sccnf.compiler.expressions import ExpressionChecker, match_arguments
-from sccnf.compiler.program import (
-    Apply,
-    Assign,
-    Constant,
-    Derivative,
-    Elements,
-    Expr,
-    Shape,
-    Site,
-    Variable,
-    reads,
-    whole,
-)
+from sccnf.compiler.expressions import ExpressionChecker, is_condition, match_arguments
+from sccnf.compiler.program import Apply, Assign, Constant, Elements, Expr, Shape, Site, Variable, reads, whole
 from sccnf.compiler.scope import Binding, Closure, Scope
+from sccnf.compiler.switches import with_switches
 
 
 class UnrollLoop(Exception):
@@ -50,7 +39,8 @@ class BlockChecker(ExpressionChecker):
     def assign(self, node: syntax.Assign, scope: Scope) -> None:
         name, value = node.target.name, self.expression(node.value, scope)
         if not node.target.axes and not node.keyword:
-            scope.bind(name, Binding(scope.store(value, name.text, node.span), scope.passes, name.span))
+            stored = scope.store(value, name.text, node.span)
+            scope.bind(name, Binding(stored, scope.passes, name.span, is_condition=is_condition(node.value, scope)))
             return
         target = self.target(node.target, value.shape, scope)
         scope.emit(Assign(target, arrays.broadcast_to(value, target.shape), node.span))
@@ -83,6 +73,11 @@ class BlockChecker(ExpressionChecker):
                 "indices start at 0, and the slice `a:b` stops before b",
             )
         extent = (*(int(axis.max(initial=-1)) + 1 for axis in placed), *trailing)
+        for axis, (old, new) in enumerate(zip(variable.shape, extent, strict=False)):
+            if new > old and scope.home is not None and (variable, axis) in self.measured:
+                hint = f"name the elements, as in `{name.text}[t - 1]` or `{name.text}[0:t]`"
+                message = f"this needs the length of `{name.text}`, which the loop is still adding to"
+                raise CompileError(message, self.measured[variable, axis], hint)
         variable.shape = extent if is_new else tuple(map(max, extent, variable.shape))
         limits.check_size(variable.shape, node.span, variable.passes)
         limits.check_size(full, node.span, len(scope.passes))
@@ -149,6 +144,7 @@ class BlockChecker(ExpressionChecker):
         counter = (start[outer] + step[outer] * turn).astype(np.float64)
 
         self.declare_arrays(node.body, scope)
+        measured = dict(self.measured)
         is_unrolled = node.span.start in self.unrolled
         for k in range(counts.max() if is_unrolled else min(1, len(outer))):
             self.effort.enter(node.span)
@@ -163,6 +159,7 @@ class BlockChecker(ExpressionChecker):
                     raise
                 raise UnrollLoop(node.span.start) from None
             self.effort.depth -= 1
+        self.measured = measured if scope.home is None else self.measured
 
     def call_defined(self, closure: Closure, call: syntax.Call, scope: Scope) -> Expr:
         names = [parameter.text for parameter in closure.definition.parameters]
@@ -218,7 +215,7 @@ class BlockChecker(ExpressionChecker):
         if slope.shape != start.shape:
             hint = f"the state is {arrays.show(start.shape)}"
             raise CompileError(f"the function of `ode` returns {arrays.show(slope.shape)}", call.span, hint)
-        derivative = Derivative(finish_body(inner.emitted, [slope]), slope)
+        derivative = with_switches(finish_body(inner.emitted, [slope]), slope, call.span)
         shape = times.shape + start.shape
         limits.check_size(shape, call.span, len(scope.passes))
         if 0 in shape:

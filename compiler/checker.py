@@ -9,6 +9,7 @@ from sccnf.compiler import arrays, limits, syntax
 from sccnf.compiler.blocks import BlockChecker, UnrollLoop
 from sccnf.compiler.definitions import finish_body
 from sccnf.compiler.errors import CompileError, Span, did_you_mean
+from sccnf.compiler.expressions import is_condition
 from sccnf.compiler.laws import broadcast_law, check_law
 from sccnf.compiler.program import (
     Assign,
@@ -130,8 +131,8 @@ class _ModelChecker(BlockChecker):
                 super().statement(node, scope)
         return None
 
-    def _bind_constant(self, name: syntax.Name, value: np.ndarray | int) -> None:
-        self.top.bind(name, Binding(arrays.constant(value), self.top.passes, name.span))
+    def _bind_constant(self, name: syntax.Name, value: np.ndarray | int, is_mask: bool = False) -> None:
+        self.top.bind(name, Binding(arrays.constant(value), self.top.passes, name.span, is_condition=is_mask))
 
     def _const(self, node: syntax.Const) -> None:
         name = node.name.text
@@ -150,7 +151,7 @@ class _ModelChecker(BlockChecker):
         if np.isnan(value).any():
             raise CompileError(f"`{name}` holds NaN", node.span, "a constant cannot be missing or undefined")
         self.constants[name] = value
-        self._bind_constant(node.name, value)
+        self._bind_constant(node.name, value, node.value is not None and is_condition(node.value, self.top))
 
     def _size(self, node: syntax.Size) -> None:
         covered = None

@@ -9,7 +9,7 @@ import numpy as np
 
 from sccnf.compiler import arrays, indexing, library, limits, syntax
 from sccnf.compiler.distributions import SIGNATURES, WRAPPERS
-from sccnf.compiler.errors import CompileError, did_you_mean
+from sccnf.compiler.errors import CompileError, Span, did_you_mean
 from sccnf.compiler.habits import FOREIGN_NAMES
 from sccnf.compiler.primitives import OPERATORS
 from sccnf.compiler.program import Assign, Constant, Elements, Expr, Ints, Shape, Variable, whole
@@ -23,6 +23,8 @@ _TERMS_BETWEEN_STORES = 16  # keeps a long sum shallow, since later passes recur
 class ExpressionChecker(ABC):
     def __init__(self) -> None:
         self.effort = Effort()
+        # Where the loops now running have relied on the length of an array's axis.
+        self.measured: dict[tuple[Variable, int], Span] = {}
 
     @abstractmethod
     def call_defined(self, closure: Closure, call: syntax.Call, scope: Scope) -> Expr:
@@ -67,7 +69,7 @@ class ExpressionChecker(ABC):
                 axes.append(indexing.Axis(None, node.span))
             elif isinstance(node, syntax.Slice):
                 axes.append(self._slice(node, next(remaining, 0), scope))
-            elif isinstance(node, syntax.Chain) and node.operators[0] in (*_COMPARISONS, "and", "or"):
+            elif is_condition(node, scope):
                 raise CompileError(
                     "a condition cannot select elements",
                     node.span,
@@ -112,14 +114,9 @@ class ExpressionChecker(ABC):
     def _name(self, name: syntax.Name, scope: Scope) -> Expr:
         binding = self._binding(name, scope)
         rows, value = binding.rows(scope.passes), binding.value
-        if isinstance(value, Variable) and 0 in value.shape and binding.is_open and scope.home is not None:
-            raise CompileError(
-                f"`{name.text}` is read whole before any of it is defined",
-                name.span,
-                f"read an earlier element, such as `{name.text}[t - 1]`",
-            )
         if isinstance(value, Constant) and len(value.value) == 1:
             return value
+        self._note_lengths(value, (), name.span, scope)
         return indexing.select(value, rows, [], name.text, name.span)
 
     def _index(self, node: syntax.Index, scope: Scope) -> Expr:
@@ -140,7 +137,19 @@ class ExpressionChecker(ABC):
             )
         if not base.shape:
             return arrays.reshape(self.expression(node.base, scope), (1,) * len(node.axes))
+        self._note_lengths(base, node.axes, node.span, scope)
         return indexing.select(base, rows, self.axes(node.axes, base.shape, scope), name, node.span)
+
+    def _note_lengths(
+        self, base: Expr | Variable, nodes: Sequence[syntax.Expression | syntax.Slice], span: Span, scope: Scope
+    ) -> None:
+        given = [node for node in nodes if not _is_none(node)]
+        for axis in range(len(base.shape)):
+            node = given[axis] if axis < len(given) else syntax.Slice(span, None, None)
+            is_open = isinstance(node, syntax.Slice) and (node.stop is None or (node.step and not node.start))
+            ends = (node.start, node.stop) if isinstance(node, syntax.Slice) else (node,)
+            if isinstance(base, Variable) and scope.is_in_loop and (is_open or any(map(_is_from_end, ends))):
+                self.measured.setdefault((base, axis), span)
 
     def _chain(self, node: syntax.Chain, scope: Scope) -> Expr:
         left = result = self.expression(node.operands[0], scope)
@@ -208,9 +217,10 @@ class ExpressionChecker(ABC):
         parameters = list(inspect.signature(builder).parameters.values())[1:]
         required = [parameter.name for parameter in parameters if parameter.default is parameter.empty]
         nodes = match_arguments(call, [parameter.name for parameter in parameters], required)
-        if name in ("max", "min") and len(call.arguments) == 2:
-            hint = f"write `{name}imum(a, b)` for two values, or `{name}(x, axis=0)` along an axis"
-            raise CompileError(f"the second argument of `{name}` would be read as an axis", call.span, hint)
+        if name in ("max", "min", "norm", "diff") and len(call.arguments) == 2:
+            hint = f"write `{name}imum(a, b)` for two values, or " * (name in ("max", "min")) or "write "
+            message = f"the second argument of `{name}` would be read as an axis"
+            raise CompileError(message, call.span, f"{hint}`{name}(x, axis=0)` along an axis")
         arguments = {
             key: self._argument(key, node, scope)
             for key, node in nodes.items()
@@ -256,14 +266,33 @@ def match_arguments(
     return {parameter: matched[parameter] for parameter in parameters if parameter in matched}
 
 
+def is_condition(node: syntax.Expression, scope: Scope) -> bool:
+    """Whether NumPy would hold the value as booleans, and so read it as a mask where we would read 0 and 1."""
+    match node:
+        case syntax.Chain():
+            return node.operators[0] in (*_COMPARISONS, "and", "or")
+        case syntax.Unary():
+            return node.operator == "not"
+        case syntax.Array():
+            return bool(node.items) and all(is_condition(item, scope) for item in node.items)
+        case syntax.Name():
+            found = scope.find(node.text)
+            return found.is_condition if isinstance(found, Binding) else node.text in ("True", "False")
+    return False
+
+
 def _is_none(node: syntax.Node) -> bool:
     return isinstance(node, syntax.Name) and node.text == "None"
+
+
+def _is_from_end(node: syntax.Node | None) -> bool:
+    return isinstance(node, syntax.Unary) and isinstance(node.operand, syntax.Number)
 
 
 def _position(index: Expr, node: syntax.Expression, length: int) -> Ints:
     """Only a written number such as -1 counts from the end: `x[t - 1]` must never wrap round."""
     values = arrays.whole_numbers(index, node.span, "an index")
-    if isinstance(node, syntax.Unary) and isinstance(node.operand, syntax.Number) and values[0] < 0:
+    if _is_from_end(node) and values[0] < 0:
         if values[0] < -length:
             raise CompileError(f"index {values[0]} is out of range", node.span, f"the axis has length {length}")
         return values + length

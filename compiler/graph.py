@@ -63,6 +63,7 @@ class Graph:
     data: Numbering
     latent_parents: dict[Site, Sets]
     data_parents: dict[Site, Sets]
+    report_data: dict[str, Sets]  # the data that each element of a report reads
 
     def factors(self, site: Site) -> Iterator[tuple[list[int], frozenset[int], frozenset[int]]]:
         """Each factor's own numbers, latent parents and data parents."""
@@ -111,9 +112,8 @@ def build_graph(program: Program) -> Graph:
     latents = Numbering([site for site in sites if not site.is_data])
     data = Numbering([site for site in sites if site.is_data])
     _check_size(latents)
-    has_noise = any(site.role == "noise" for site in sites)
-    results = [whole(program.variables[name]) for name in program.results if has_noise and program.variables[name].size]
-    tape = record(program.body, bounds_of_latent, [*(x for site in sites for x in site.operands()), *results])
+    reports = [whole(x) for name, x in program.variables.items() if "report" in program.roles[name] and x.size]
+    tape = record(program.body, bounds_of_latent, [*(x for site in sites for x in site.operands()), *reports])
 
     def trace(numbering: Numbering) -> dict[Expr, Sets]:
         own = {site: _own_sets(site, numbering) for site in numbering.sites}
@@ -126,9 +126,11 @@ def build_graph(program: Program) -> Graph:
 
     traced = trace(latents), trace(data)
     latent_parents, data_parents = ({site: _by_factor(site, sets) for site in sites} for sets in traced)
-    graph = Graph(program, latents, data, latent_parents, data_parents)
+    graph = Graph(
+        program, latents, data, latent_parents, data_parents, {x.variable.name: traced[1][x][0] for x in reports}
+    )
     _check_inputs(graph)
-    for result in results:
+    for result in reports if any(site.role == "noise" for site in sites) else ():
         if any(latents.site(k).role == "noise" for k in EMPTY.union(*traced[0][result].flat)):
             message = f"`{result.variable.name}` depends on noise, which is never inferred"
             raise CompileError(message, result.span, "report a function of latents and data only")

@@ -11,7 +11,7 @@ from sccnf.compiler.errors import CompileError, Span, did_you_mean
 from sccnf.compiler.expressions import match_arguments
 from sccnf.compiler.habits import FOREIGN_NAMES
 from sccnf.compiler.primitives import PRIMITIVES
-from sccnf.compiler.program import Apply, Constant, Elements, Expr, Law, Shape, Support, Take
+from sccnf.compiler.program import Apply, Constant, Elements, Expr, Law, Shape, Support, Take, walk
 
 Evaluate = Callable[[syntax.Expression], Expr]
 
@@ -150,7 +150,9 @@ def _cut(name: str, base: Law, ends: Mapping[str, Expr], span: Span) -> Law:
         end = ends.get(key)
         if isinstance(end, Constant) and np.isinf(end.value).all() and (end.value.flat[0] > 0) == (key == "high"):
             end = None
-        elif name == "Truncated" and isinstance(end, Constant) and np.isinf(end.value).any():
+        elif (
+            name == "Truncated" and end and any(isinstance(x, Constant) and np.isinf(x.value).any() for x in walk(end))
+        ):
             hint = "give the elements without a limit a statement of their own"
             raise CompileError(f"`{key}` of Truncated must be finite", span, hint)
         if end is not None and base.support.kind == "integer":

@@ -195,10 +195,14 @@ class Body:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Derivative:
-    """The right-hand side of an ODE. Its body's sites are its parameters: t, y, then the rest."""
+    """The right-hand side of an ODE. Its body's sites are its parameters: t, y, then the rest.
+
+    It may jump where the two sides of one of its ``switches``, which are linear in t, are equal.
+    """
 
     body: Body
     result: Expr
+    switches: tuple[tuple[Expr, Expr], ...]
 
 
 @dataclass(frozen=True, slots=True)

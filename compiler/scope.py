@@ -47,6 +47,7 @@ class Binding:
     passes: Passes
     span: Span
     is_open: bool = False
+    is_condition: bool = False
 
     def rows(self, passes: Passes) -> Ints:
         """Which entry of the value's pass axis each of ``passes`` sees."""
@@ -125,6 +126,10 @@ class Scope:
     def inner(self, outer: Ints, clock: Ints) -> "Scope":
         """The scope of a loop body or a branch, whose passes belong to this scope's passes ``outer``."""
         return Scope(Passes(clock, self.passes, outer), self.emitted, self, self.home or self, self.function)
+
+    @property
+    def is_in_loop(self) -> bool:
+        return self.passes.parent is not None
 
     def chain(self) -> Iterator["Scope"]:
         scope: Scope | None = self

@@ -1,7 +1,8 @@
 """How the shapes of a model's arrays follow its sizes, so that sizes can be read from data."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 from sccnf.compiler.driver import Compilation
 from sccnf.compiler.errors import CompileError
@@ -22,6 +23,11 @@ class Length:
 def array_shapes(program: Program) -> dict[str, Shape]:
     shapes = {name: variable.shape for name, variable in program.variables.items()}
     return shapes | {name: grouping.groups.shape for name, grouping in program.groupings.items()}
+
+
+def largest_shape(shapes: Sequence[Shape]) -> Shape:
+    """One that holds them all. An array whose loop is empty does not know the shape of its rows."""
+    return tuple(map(max, zip_longest(*shapes, fillvalue=0)))
 
 
 def free_sizes(compilation: Compilation, program: Program) -> list[str]:

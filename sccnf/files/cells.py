@@ -1,6 +1,7 @@
 """The values of one column or array, as the model needs them."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -25,11 +26,16 @@ def as_text(value: object) -> str:
     """Blank for a missing value. Whole numbers read alike whether they came as integers or floats."""
     if isinstance(value, float | np.floating):
         return "" if np.isnan(value) else str(int(value)) if value.is_integer() else repr(float(value))
-    return "" if value is None else str(value).strip()
+    return "" if value is None else unicodedata.normalize("NFC", str(value).strip())
 
 
 def to_labels(cells: Sequence[object] | Array) -> Cells:
-    return Cells(np.array([as_text(cell) for cell in cells], object), np.zeros(len(cells), np.int8), {})
+    texts = [as_text(cell) for cell in cells]
+    return Cells(
+        np.array(["" if x.lower() in MISSING - {"none"} else x for x in texts], object),
+        np.zeros(len(cells), np.int8),
+        {},
+    )
 
 
 def to_numbers(cells: Sequence[object] | Array, decimal_comma: bool = False) -> Cells:

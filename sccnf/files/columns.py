@@ -123,4 +123,4 @@ def _gather_lines(
             for k, line, *_ in np.argwhere((values == values) & (values != arrays[name][:, None])):
                 faults.setdefault(int(rows[k]), f"{where(chosen[k, line])}: {name} changes within one data set")
         blocks.append(Block(rows, arrays, censored))
-    return Table(list(numbers), blocks, faults)
+    return Table(list(numbers), blocks, faults, by_line=frozenset(by_line))

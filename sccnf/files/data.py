@@ -133,9 +133,13 @@ def _text_columns(path: str | Path, schema: Schema) -> Columns:
     if not body:
         raise SccnfError(f"{path} has a header but no rows" if best[0] else f"{path} has none of the model's columns")
     lines = [line for line, _ in body]
-    if len(header) == 1 and schema.axes.get(schema.required[0]) and lines[-1] - lines[0] >= len(lines):
-        gap = lines[int(np.argmax(np.diff(lines) > 1))] + 1
-        raise SccnfError(f"{path}, line {gap}: an empty line may be a missing value or not: write NA, or delete it")
+    if "id" not in map(str.casefold, header) and lines[-1] - header_line > len(lines):
+        # Without ids, a row's place is all that says what it is.
+        for line, raw in enumerate(text.split("\n")[header_line : lines[-1]], header_line + 1):
+            if not raw.strip(f'{separator} "') and (len(header) == 1 or (separator != " " and separator in raw)):
+                raise SccnfError(
+                    f"{path}, line {line}: an empty row may be missing values or not: write NA, or delete it"
+                )
 
     width, faults = len(header), {}
     while width > 1 and not header[width - 1]:

@@ -89,6 +89,7 @@ def _named(mapping: Mapping[str, Any], schema: Schema, place: str) -> dict[str, 
 
 def _parse(name: str, value: Any, schema: Schema) -> Cells:
     try:
+        value = np.ma.filled(value.astype(object), np.nan) if np.ma.is_masked(value) else value
         array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
     except ValueError:
         raise SccnfError(f"the rows of `{name}` differ in length") from None

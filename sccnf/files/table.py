@@ -67,3 +67,4 @@ class Table:
     blocks: list[Block]
     faults: dict[int, str]
     is_wide: bool = False
+    by_line: frozenset[str] = frozenset()  # in a long table, the arrays with an element for each line

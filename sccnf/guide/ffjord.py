@@ -70,7 +70,6 @@ class Ffjord(Flow):
         self.solver, self.training_solver = Solver(tolerance=1e-5), Solver(tolerance=1e-3)
         #: Hutchinson's estimate is noisy, so weights never use it.
         self.training_divergence: Divergence = "hutchinson" if is_dense else "exact"
-        self.evaluations = 0
 
     def velocity(self, context: Context) -> MaskedVelocity:
         return MaskedVelocity(self.layers, context.board, not self.is_dense)
@@ -99,5 +98,4 @@ class Ffjord(Flow):
             solver=replace(solver, adjoint=solver.adjoint and is_learning),
             divergence=self.training_divergence if is_learning else "exact",
         )
-        self.evaluations += solution.evaluations
         return solution.z.T.reshape(z.shape).double(), solution.log_det.view(z.shape[1:]).double()

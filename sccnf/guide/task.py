@@ -53,7 +53,7 @@ class GuideTask:
         self._held_out = self._hold_out()
 
     def loss(self, done: float) -> Tensor:
-        if not self._batches:
+        while not self._batches:
             for _ in range(_SHUFFLED_BLOCKS if self.designs.ranges or self.designs.groups else 1):
                 self._batches += self._next_block(done)
             self._batches = [self._batches[k] for k in torch.randperm(len(self._batches)).tolist()]
@@ -104,6 +104,8 @@ class GuideTask:
         )
         draws = 0 if self.objective == "forward" or is_early else _DRAWS
         examples = self._next_examples(1 + draws)
+        if not len(examples.prepared.board):  # an empty plate has left nothing to learn
+            return []
         if draws or examples.u is None:
             block = contrast(self.posterior, examples, _DRAWS)
             examples.u = block.refresh()

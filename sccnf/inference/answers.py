@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sccnf.compiler.sizes import Length
+from sccnf.compiler.sizes import Length, largest_shape
 from sccnf.errors import SccnfError
 from sccnf.files.table import Array
 from sccnf.runtime.binding import DataSets
@@ -62,7 +62,7 @@ class Answers:
         programs = [runtime.at(extent).program for extent in {group.extent for group in data.groups}] or [example]
         self.axes: dict[str, list[Sequence[object]]] = {}
         for name in example.results:
-            longest = np.max([program.variables[name].shape for program in programs], axis=0).astype(int)
+            longest = largest_shape([program.variables[name].shape for program in programs])
             self.axes[name] = [
                 self.labels.get(self._labelled.get((name, k), ""), range(n)) for k, n in enumerate(longest)
             ]
@@ -79,6 +79,14 @@ class Answers:
         for name, values in columns.items():
             (self.text | self.numbers)[name][rows] = values.cpu().numpy() if isinstance(values, Tensor) else values
 
+    def withhold(self, rows: Array, reasons: Sequence[str]) -> None:
+        self.note(rows, verdict="unreliable")
+        self._explain(rows, reasons)
+
+    def _explain(self, rows: Array, reasons: Sequence[str]) -> None:
+        noted = zip(reasons, self.text["reason"][rows], strict=True)
+        self.note(rows, reason=["; ".join(filter(None, pair)) for pair in noted])
+
     def fill(
         self, rows: Array, labels: Labels, values: Mapping[str, Tensor], shares: Tensor, chosen: Tensor | None
     ) -> None:
@@ -90,6 +98,8 @@ class Answers:
             places = [self._places(name, axis, length, labels) for axis, length in enumerate(shape)]
             estimates = summarise(flat, shares).view(len(rows), *shape, -1)
             self.estimates[name][np.ix_(rows, *places)] = estimates.cpu().numpy()
+            undefined = rows[~estimates.flatten(1).isfinite().all(1).cpu().numpy()]
+            self._explain(undefined, [f"{name} reads a blank, or is not finite for some draws"] * len(undefined))
             if chosen is not None:
                 draws = flat.take_along_dim(chosen[None], 1).permute(2, 1, 0).reshape(len(rows), -1, *shape)
                 self.draws[name][np.ix_(rows, np.arange(len(chosen)), *places)] = draws.cpu().numpy()

@@ -18,7 +18,7 @@ from sccnf.runtime.pieces import sets_at_once
 # The most draws, as multiples of what a perfect proposal would need.
 FLOW_BUDGET, ADAPTED_BUDGET = 16, 64
 
-_IMPOSSIBLE = "no value of the latents was found under which these data are possible: check them against the model"
+IMPOSSIBLE = "check these data against the model, whose indices start at 0"
 _UNSOLVED = "the ODE is too stiff to solve for many plausible draws: rescale it, or narrow the priors"
 _TOO_MANY_MODES = "the posterior has more modes than can be weighed: more data or narrower priors would single some out"
 _TOO_HARD = "even tempered SMC fell short: train the guide longer with --data, ask for a lower --ess, or reparameterise"
@@ -43,7 +43,7 @@ class Ladder:
         flow, waiting = FlowProposal(target, self.noise), []
         for sample in draw_until(flow, self.ess, FLOW_BUDGET):
             if not target.nodes:  # the sum over discrete latents is exact, so there is nothing to improve on
-                yield from _settled(sample, "flow", _IMPOSSIBLE)
+                yield from _settled(sample, "flow", IMPOSSIBLE)
                 continue
             is_final = sample.passed & (not search_all)
             if is_final.any():
@@ -87,7 +87,7 @@ class Ladder:
             if is_sound.any():
                 yield Outcome(sample[is_sound], "adapted")
             if is_impossible.any():
-                yield Outcome(sample[is_impossible], "adapted", [_IMPOSSIBLE] * int(is_impossible.sum()))
+                yield Outcome(sample[is_impossible], "adapted", [IMPOSSIBLE] * int(is_impossible.sum()))
             failed.append(sample.sets[~is_sound & ~is_impossible])
         if len(rest := torch.cat(failed)):
             # Small batches, since each runs for as many stages as its hardest member needs.

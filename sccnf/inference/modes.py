@@ -66,8 +66,9 @@ def loses_mass(proposal: Proposal, modes: Modes, sample: Sample) -> Tensor:
     """Whether the modes that the proposal hardly visits would change the answer."""
     weights = sample.weights
     shares = (modes.log_mass - weights.log_evidence).exp()
-    if not (count := int((shares > 1e-9).sum(0).max())):
+    if not len(heavy := (shares > 1e-9).any(1).nonzero()):
         return torch.zeros_like(sample.passed)
+    count = int(heavy.max()) + 1
     centre, shares = modes.centre[:, :count], shares[:count]
     excess = modes.log_prob[:count] - weights.log_evidence - proposal.log_density(centre)
     lost = torch.where(excess.nan_to_num(math.inf) > math.log(_THIN_COVER), shares, 0.0)

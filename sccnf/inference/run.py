@@ -15,8 +15,9 @@ from sccnf.files.table import Array
 from sccnf.guide.posterior import Posterior
 from sccnf.inference import surprise
 from sccnf.inference.answers import Answers
+from sccnf.inference.edges import cut_short, impossible_because
 from sccnf.inference.importance import FlowProposal, first_draws
-from sccnf.inference.ladder import Ladder, Outcome
+from sccnf.inference.ladder import IMPOSSIBLE, Ladder, Outcome
 from sccnf.inference.noise import Noise, keys_of
 from sccnf.inference.target import Target
 from sccnf.inference.weights import resample, weigh
@@ -25,6 +26,7 @@ from sccnf.runtime.pieces import sets_at_once
 
 _FEWEST_AUDITED, _AUDITED_SHARE = 64, 0.002
 _HIGHEST_ESS = 1_000_000
+_NOT_FINITE = "the flow's draws are not finite: these data are far from all that it was trained on"
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ def _batches(
     if not chosen.any():
         return
     instance, device = posterior.board(group.extent).instance, group.data.device
-    held = first_draws(ess) * 4 * (1 + len(instance.mask)) + 64 * len(instance.graph.data)
+    held = first_draws(ess) * 4 * (1 + len(instance.mask)) + 64 * len(instance.graph.data) + 4 * instance.elements
     batch = sets_at_once(held, device)
     for places in np.array_split(np.flatnonzero(chosen), -(-int(chosen.sum()) // batch)):
         rows, values = group.rows[places], group.data[:, places]
@@ -99,16 +101,22 @@ def _record(answers: Answers, rows: Array, group: Group, target: Target, outcome
     sample, weights = outcome.sample, outcome.sample.weights
     answers.note(rows, method=outcome.method, ess=weights.ess, k_hat=weights.k_hat)
     if outcome.reasons:
-        notes = answers.text["reason"][rows]
-        reasons = ["; ".join(filter(None, pair)) for pair in zip(outcome.reasons, notes, strict=True)]
-        answers.note(rows, verdict="unreliable", reason=reasons)
+        reasons = [
+            f"{impossible_because(target.instance, target.data[:, column, None])}: {x}" if x == IMPOSSIBLE else x
+            for column, x in zip(sample.sets.tolist(), outcome.reasons, strict=True)
+        ]
+        answers.withhold(rows, reasons)
         return
-    data, instance = target.data[:, sample.sets], target.instance
+    target, instance = target[sample.sets], target.instance
     some = sample.u.take_along_dim(resample(weights.shares, surprise.DRAWS)[None], 1)
-    parts = torch.arange(len(rows)).split(sets_at_once(4 * surprise.DRAWS * instance.elements, data.device))
-    atypical = torch.cat([surprise.is_atypical(instance, some[..., part], data[:, part]) for part in parts])
-    answers.note(rows, verdict="ok", log_evidence=weights.log_evidence, atypical=atypical)
-    _fill(answers, rows, group, target[sample.sets], sample.u, weights.shares)
+    parts = torch.arange(len(rows)).split(sets_at_once(4 * surprise.DRAWS * instance.elements, some.device))
+    cuts = np.array([x for part in parts for x in cut_short(instance, some[..., part], target.data[:, part])])
+    answers.withhold(rows[cuts != ""], cuts[cuts != ""].tolist())
+    atypical = torch.cat([surprise.is_atypical(instance, some[..., part], target.data[:, part]) for part in parts])
+    if len(kept := torch.as_tensor(np.flatnonzero(cuts == ""), device=some.device)):
+        rows = rows[cuts == ""]
+        answers.note(rows, verdict="ok", log_evidence=weights.log_evidence[kept], atypical=atypical[kept])
+        _fill(answers, rows, group, target[kept], sample.u[..., kept], weights.shares[:, kept])
 
 
 def _record_raw(answers: Answers, rows: Array, group: Group, proposal: FlowProposal, draws: int) -> None:
@@ -121,11 +129,7 @@ def _record_raw(answers: Answers, rows: Array, group: Group, proposal: FlowPropo
         answers.note(rows, ess=weights.ess, k_hat=weights.k_hat)
     is_finite = u.isfinite().all(0).all(0)
     failed = ~is_finite.cpu().numpy()
-    answers.note(
-        rows[failed],
-        verdict="unreliable",
-        reason="the flow's draws are not finite: these data are far from all it was trained on",
-    )
+    answers.withhold(rows[failed], [_NOT_FINITE] * int(failed.sum()))
     if is_finite.any():
         _fill(
             answers,

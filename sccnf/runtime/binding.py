@@ -19,7 +19,7 @@ from sccnf.files.table import Array, Block
 from sccnf.runtime.extents import Extents, Labels
 from sccnf.runtime.instance import Instance
 from sccnf.runtime.model import Runtime
-from sccnf.runtime.observations import find_faults, misplaced_limits
+from sccnf.runtime.observations import ROUNDING, find_faults, settle_limits
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Binder(Extents):
         check_shapes({name: x.shape[1:] for name, x in block.arrays.items()}, instance)
         for name, value in {**program.constants, **{k: np.array(x) for k, x in program.sizes.items()}}.items():
             for k, *index in (
-                np.argwhere(~np.isclose(block.arrays[name], value, 1e-9, 0)) if name in block.arrays else ()
+                np.argwhere(~np.isclose(block.arrays[name], value, ROUNDING, 0)) if name in block.arrays else ()
             ):
                 given, expected = block.arrays[name][(k, *index)], value[tuple(index)]
                 reason = f"{element_name(name, tuple(index))} is {given:g} in the data, but {expected:g} in the model"
@@ -85,8 +85,7 @@ class Binder(Extents):
         data = flat(block.arrays, 1.0)
         is_observed = all(site.name in block.arrays for site in instance.graph.data.sites)
         found = find_faults(instance, data, only_inputs=not is_observed)
-        if block.censored:
-            found = misplaced_limits(instance, data, flat(block.censored, 0.0)) | found
+        found = settle_limits(instance, data, flat(block.censored, 0.0)) | found
         for k, reason in found.items():
             faults.setdefault(int(block.rows[k]), reason)
         valid = np.flatnonzero(~np.isin(block.rows, list(faults)))

@@ -14,6 +14,7 @@ from sccnf.runtime.functions import KERNELS, LAST, log_sigmoid
 from sccnf.runtime.kernel import Kernel, log_gamma_draws, standard_uniform
 from sccnf.runtime.tails import log_beta, log_incomplete_beta, log_incomplete_gamma
 
+_GAUSSIAN_RATE = 1e9  # from here a Poisson is Gaussian to five digits, and samplers' integers may overflow
 _LARGEST_COUNT = 2.0**53  # beyond it, float64 cannot tell whole numbers apart
 
 
@@ -23,8 +24,9 @@ def times_log(count: Tensor, log_chance: Tensor) -> Tensor:
 
 
 def _poisson_draws(rate: Tensor) -> Tensor:
-    countable = rate < _LARGEST_COUNT
-    return torch.where(countable, torch.poisson(torch.where(countable, rate, 0)), math.inf)
+    draws = torch.poisson(torch.where(rate < _GAUSSIAN_RATE, rate, 0))
+    draws = torch.where(rate < _GAUSSIAN_RATE, draws, (rate + rate.sqrt() * torch.randn_like(draws)).round())
+    return torch.where(rate < _LARGEST_COUNT, draws, math.inf)
 
 
 def _log_choose(n: Tensor, k: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from sccnf.compiler.program import Extent
 from sccnf.compiler.sizes import array_shapes, find_lengths, free_sizes
 from sccnf.errors import SccnfError
 from sccnf.files.data import Data, read_table
+from sccnf.files.delimited import parse_numbers
 from sccnf.files.table import Array, Block, Schema, Table
 
 Labels = Mapping[str, tuple[str, ...]]  # for a size that counts groups, their names
@@ -44,7 +45,8 @@ class Extents:
         for whole in table.blocks:
             for block, sizes in self._by_size(whole, table.is_wide, faults):
                 try:
-                    yield block, *self.extent_of({name: x[0] for name, x in block.arrays.items()}, sizes)
+                    extent, labels = self.extent_of({name: x[0] for name, x in block.arrays.items()}, sizes)
+                    yield self._by_group(block, extent, table.by_line, faults), extent, labels
                 except SccnfError as error:
                     faults |= dict.fromkeys(block.rows.tolist(), str(error))
 
@@ -71,6 +73,22 @@ class Extents:
             if size not in sizes:
                 raise SccnfError(f"nothing in the data gives the size {size}: add it there, or use --set {size}=...")
         return Extent(tuple((size, sizes[size]) for size in self.free_sizes), tuple(groups)), labels
+
+    def _by_group(self, block: Block, extent: Extent, by_line: frozenset[str], faults: dict[int, str]) -> Block:
+        """In a long table, an array over groups has each group's value on the group's lines."""
+        arrays, censored = dict(block.arrays), dict(block.censored)
+        groups = {self.labelled[name]: np.array(found) for name, found in extent.groups if name in by_line}
+        for x in self.lengths:
+            if x.name in by_line and x.size in groups and x.axis == 0:
+                values, own = arrays[x.name], groups[x.size]
+                lines = [np.flatnonzero(own == group) for group in range(own.max() + 1)]
+                arrays[x.name] = np.stack([np.fmax.reduce(values[:, k], axis=1) for k in lines], 1)
+                if x.name in censored:
+                    censored[x.name] = np.stack([np.sign(censored[x.name][:, k].sum(1)) for k in lines], 1)
+                differs = ~np.isnan(values) & (values != arrays[x.name][:, own])
+                for row in block.rows[differs.reshape(len(values), -1).any(1)].tolist():
+                    faults.setdefault(row, f"{x.name} changes within one group")
+        return Block(block.rows, arrays, censored)
 
     def _by_size(self, block: Block, is_wide: bool, faults: dict[int, str]) -> Iterator[tuple[Block, dict[str, int]]]:
         """Split a block where sizes or labels differ, and cut off the blanks that pad a wide table."""
@@ -121,4 +139,4 @@ def _filled_length(array: Array, axis: int) -> Array:
 
 def _natural_order(label: str) -> tuple[float, str]:
     """Numbers by value, then words."""
-    return (int(label) if label.isdecimal() and len(label) < 19 else math.inf, label)
+    return float(np.nan_to_num(parse_numbers([label], decimal_comma=False)[0], nan=math.inf)), label

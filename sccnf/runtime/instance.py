@@ -17,6 +17,7 @@ from sccnf.compiler.graph import bounds_of_latent
 from sccnf.compiler.masks import Mask
 from sccnf.compiler.program import Expr, Law, Site, whole
 from sccnf.compiler.tape import Call, Realise, Tape, record
+from sccnf.devices import add_at
 from sccnf.runtime.kernel import Kernel
 from sccnf.runtime.laws import bind, undefined_where
 from sccnf.runtime.machine import Store, TensorMachine, join
@@ -253,7 +254,17 @@ class Instance:
             drawn = draw_site(site, law, operands, (*step.shape, *u.shape[1:]))[1]
             return torch.where(self.in_passes(is_barren, step), drawn, region.constrain(given))
 
-        return self.named(self.run(self._results_tape, realise), self.program.results, *u.shape[1:])
+        arrays = self.named(self.run(self._results_tape, realise), self.program.results, *u.shape[1:])
+        for name in self.graph.report_data if data.isnan().any() else ():  # a comparison would swallow the NaN
+            arrays[name] = arrays[name].masked_fill(self._reads_blank(name, data), math.nan)
+        return arrays
+
+    def _reads_blank(self, report: str, data: Tensor) -> Tensor:
+        sets = self.graph.report_data[report]
+        edges = [(place, number) for place, numbers in enumerate(sets.flat) for number in numbers]
+        places, numbers = self.store.tensor(np.array(edges, np.int64).reshape(-1, 2).T)
+        counts = add_at(data.new_zeros(sets.size, data.shape[1]), places, data[numbers].isnan().double())
+        return counts.view(*sets.shape, 1, -1) > 0
 
     def is_barren(self, site: Site) -> Tensor | None:
         """Which of a site's factors are drawn from their priors, shaped (factors, 1, 1); ``None`` for none."""

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sccnf.compiler.program import Constant, Derivative
+from sccnf.compiler.program import Constant, Derivative, Elements, Expr, reads
 from sccnf.compiler.tape import Call, Gather, Load, Realise, Split, record
 from sccnf.runtime.functions import KERNELS
 from sccnf.runtime.ode import solve_rows
@@ -64,17 +64,28 @@ class TensorMachine:
 
     def _ode(self, step: Call, derivative: Derivative, inputs: Sequence[Tensor]) -> Tensor:
         """Every pass, draw and data set is a row of its own."""
-        tape = self.store.once(derivative, lambda: record(derivative.body, lambda site: (), [derivative.result]))
+        sides = [side for switch in derivative.switches for side in switch]
+        tape = self.store.once(
+            derivative, lambda: record(derivative.body, lambda site: (), [derivative.result, *sides])
+        )
         rows = (step.shape[0], *torch.broadcast_shapes(*(x.shape[-2:] for x in inputs)))
         columns = [x.reshape(len(x), -1, *x.shape[-2:]).movedim(1, 0) for x in inputs]
         start, times, *extras = (x.expand(-1, *rows).flatten(1) for x in columns)
 
-        def slope(t: Tensor, y: Tensor, extras: Sequence[Tensor]) -> Tensor:
+        def run(t: Tensor, y: Tensor, extras: Sequence[Tensor]) -> dict[Expr, Tensor]:
             given = dict(zip(derivative.body.sites, (t, y, *extras), strict=True))
-            machine = TensorMachine(self.store, lambda step, _: given[step.site].reshape(*step.shape, 1, -1))
-            return tape.run(machine)[derivative.result].reshape(len(y), -1).expand_as(y)
+            return tape.run(TensorMachine(self.store, lambda step, _: given[step.site].reshape(*step.shape, 1, -1)))
 
-        path, gave_up = solve_rows(slope, start, times, extras)
+        def slope(t: Tensor, y: Tensor, extras: Sequence[Tensor]) -> Tensor:
+            return run(t, y, extras)[derivative.result].reshape(len(y), -1).expand_as(y)
+
+        def gaps(t: float) -> Tensor:
+            values = run(torch.full_like(start[0], t), start, extras)
+            return join([start[:0, None], *(values[a] - values[b] for a, b in derivative.switches)])[:, 0]
+
+        jumps = gaps(0) / (gaps(0) - gaps(1)) if sides else start[:0]
+        reads_time = any(read.variable is derivative.body.sites[0].target.variable for read in _reads(derivative))
+        path, gave_up = solve_rows(slope, start, times, extras, jumps, reads_time)
         gave_up = gave_up.view(rows).any(0)
         self.unsolved = gave_up if self.unsolved is None else self.unsolved | gave_up
         return path.view(-1, *rows).movedim(1, 0).reshape(*step.shape, *rows[1:])
@@ -87,6 +98,10 @@ def join(parts: Sequence[Tensor]) -> Tensor:
         return flat[0]
     draws, sets = (max(part.shape[axis] for part in flat) for axis in (1, 2))
     return torch.cat([part.expand(-1, draws, sets) for part in flat])
+
+
+def _reads(derivative: Derivative) -> list[Elements]:
+    return reads(derivative.result, *(x for statement in derivative.body.statements for x in statement.operands()))
 
 
 def _kernel(step: Call) -> Callable[..., Tensor]:

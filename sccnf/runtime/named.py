@@ -91,7 +91,11 @@ def bind_values(binder: Binder, values: Mapping[str, Any], with_latents: bool) -
                 labels = np.asarray(values[name].cpu() if isinstance(values[name], Tensor) else values[name])
                 arrays[name] = to_labels(labels.ravel()).values.reshape(labels.shape)
             else:
-                plain = values[name] if isinstance(values[name], Tensor) else np.array(values[name], np.float64)
+                plain = (
+                    values[name]
+                    if isinstance(values[name], Tensor)
+                    else np.ma.array(values[name], np.float64, copy=True).filled(np.nan)
+                )
                 arrays[name] = torch.as_tensor(plain, dtype=torch.float64, device=device)
         except (TypeError, ValueError):
             raise SccnfError(f"`{name}` is not a number or a rectangular array of numbers") from None

@@ -12,6 +12,8 @@ from sccnf.compiler.program import Assign, Constant, Expr, Law, reads
 from sccnf.runtime.instance import Instance
 from sccnf.runtime.supports import Region
 
+ROUNDING = 5e-6  # numbers that agree to six digits, as after float32 or printing, are the same
+
 
 def fixed_values(instance: Instance, data: Tensor) -> Mapping[Expr, Tensor]:
     """The operands of the observations' laws that depend on no latent."""
@@ -65,21 +67,23 @@ def find_faults(instance: Instance, data: Tensor, only_inputs: bool = False) -> 
     return faults
 
 
-def misplaced_limits(instance: Instance, data: Tensor, marks: Tensor) -> dict[int, str]:
-    """A cell such as `<0.5`, marked -1, or `>9`, marked 1, must name the limit that censors it."""
+def settle_limits(instance: Instance, data: Tensor, marks: Tensor) -> dict[int, str]:
+    """Move values that round to a censoring limit onto it, in place: the density jumps there.
+
+    A cell such as `<0.5`, marked -1, or `>9`, marked 1, must be at its limit. Returns those that are not.
+    """
     values, numbering, faults = fixed_values(instance, data), instance.graph.data, {}
     for site in numbering.sites:
         x, marked = (instance.part(flat[:, None], site) for flat in (data, marks))
         for side, sign, mark in (("low", "<", -1), ("high", ">", 1)):
             end = site.law.arguments.get(side) if site.law and site.law.name == "Censored" else None
-            limit = values[end] if end is not None and end in values else torch.full_like(x, math.nan)
-            for place, column in (
-                ((marked == mark) & ~torch.isclose(x, limit, 1e-9, 0)).flatten(0, -2).nonzero().tolist()
-            ):
+            limit = values[end] if end is not None and end in values else x.new_full((), math.nan)
+            is_at_limit = torch.isclose(x, limit, ROUNDING, 0)
+            for place, column in ((marked == mark) & ~is_at_limit).flatten(0, -2).nonzero().tolist():
                 number = numbering.slices[site].start + place
                 cell = f"{numbering.name(number)} is {sign}{data[number, column]:g}"
                 faults[column] = f"{cell}, but the model does not censor it at that limit"
-            x.copy_(torch.where((marked == mark) & limit.isfinite(), limit, x))  # rounding must not uncensor it
+            x.copy_(torch.where(is_at_limit, limit, x))
     return faults
 
 

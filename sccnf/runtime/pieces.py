@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 27}
+_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 25}
 
 
 def in_pieces(function: Callable[[Tensor], Sequence[Tensor]], u: Tensor, elements: int) -> list[Tensor]:

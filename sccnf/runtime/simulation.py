@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sccnf.compiler.program import Extent
-from sccnf.compiler.sizes import array_shapes
+from sccnf.compiler.sizes import array_shapes, largest_shape
 from sccnf.errors import SccnfError
 from sccnf.runtime.designs import Designs
 
@@ -36,7 +36,7 @@ def simulate_arrays(designs: Designs, count: int) -> dict[str, Tensor]:
                 shapes[name].append(shape)
     shapes |= {size: [()] for size in designs.ranges}
     arrays = {
-        name: torch.full((count, *map(max, zip(*found, strict=True))), torch.nan, dtype=torch.float64, device=device)
+        name: torch.full((count, *largest_shape(found)), torch.nan, dtype=torch.float64, device=device)
         for name, found in shapes.items()
     }
     for ((extent, from_table), parts), program in zip(rows.items(), programs, strict=True):
@@ -46,6 +46,7 @@ def simulate_arrays(designs: Designs, count: int) -> dict[str, Tensor]:
             values = designs.simulate(extent, group, len(part))[0].values
             values |= {name: torch.tensor(x, dtype=torch.float64, device=device)[None] for name, x in fixed.items()}
             for name, array in arrays.items():
-                array[(part, *map(slice, values[name].shape[1:]))] = values[name]
+                if values[name].numel():
+                    array[(part, *map(slice, values[name].shape[1:]))] = values[name]
     designs.warn_of_failures("Those hold NaN or infinity")
     return arrays

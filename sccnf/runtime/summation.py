@@ -63,38 +63,32 @@ class Summation:
             site: np.array([place.get(latent, self._outside) for latent in buckets.tolist()])
             for site, buckets in inverse.buckets.items()
         }
-        # A tree's sum goes to the factor of its root.
-        self._is_root = {
-            site: np.append(tree == self._outside, False)[buckets]
-            & (inverse.buckets[site] == graph.latents.of(site)[:, 0])
-            for site, buckets in self._buckets.items()
-            if not site.is_data
-        }
-        self._colours = store.tensor(np.append(colours, 0))
+        # A tree's sum stands in for the factor of its root, whichever bucket that factor lies in.
+        roots = np.full(len(graph.latents), self._outside)
+        roots[np.array(hidden)[tree == self._outside]] = np.flatnonzero(tree == self._outside)
+        self._roots = {site: roots[graph.latents.of(site)[:, 0]] for site in graph.latents.sites if site.is_discrete}
+        self._log_shares = store.tensor(np.log(np.append(np.array(self._states)[colours], 1) / self.combinations))
 
     def scopes(self, site: Site) -> list[Iterable[int]]:
         """The continuous latents in each factor that ``marginalise`` returns."""
-        inverse, roots = self._inverse, self._is_root.get(site, np.zeros(site.factors, bool))
+        inverse, roots = self._inverse, self._roots.get(site, np.full(site.factors, self._outside))
         scopes = np.broadcast_to(inverse.graph.scopes(site), site.factors)
         return [
-            inverse.parents[latent] if is_root else scope if bucket == self._outside else ()
-            for scope, latent, bucket, is_root in zip(
-                scopes, inverse.buckets[site].tolist(), self._buckets[site], roots, strict=True
-            )
+            inverse.parents[inverse.hidden[root]] if root != self._outside else scope if bucket == self._outside else ()
+            for scope, bucket, root in zip(scopes, self._buckets[site], roots, strict=True)
         ]
 
     def marginalise(self, terms: Mapping[Site, Tensor]) -> dict[Site, Tensor]:
         """From (factors, combinations, draws, sets) to (factors, draws, sets), with the same total."""
         tables, summed = self._tables(terms), {}
         for site, term in terms.items():
-            buckets = self._on_device(site)
-            summed[site] = torch.where((buckets == self._outside)[:, None, None], term[:, 0], 0.0)
-            if site in self._is_root and self._is_root[site].any():
-                # A root's table varies along its own colour only, so its mean is the mean over that.
-                counts = tables.new_tensor(self._states)[self._colours[buckets], None, None]
-                totals = tables[buckets].logsumexp(1) + (counts / self.combinations).log()
-                is_root = self._store.tensor(self._is_root[site])[:, None, None]
-                summed[site] = torch.where(is_root, totals.masked_fill(totals < _NOTHING / 2, -math.inf), summed[site])
+            summed[site] = torch.where((self._on_device(site) == self._outside)[:, None, None], term[:, 0], 0.0)
+            if site in self._roots:
+                # A root's table varies along its own colour only, so the other colours merely repeat it.
+                roots = self._store.tensor(self._roots[site])
+                totals = tables[roots].logsumexp(1) + self._log_shares[roots, None, None]
+                totals = totals.masked_fill(totals < _NOTHING / 2, -math.inf)
+                summed[site] = torch.where((roots != self._outside)[:, None, None], totals, summed[site])
         return summed
 
     def _on_device(self, site: Site) -> Tensor:

@@ -47,7 +47,7 @@ class Region:
                 return from_back(factor @ factor.mT, 2)
         u = _increasing(u) if self.kind == "ordered" else u
         if self.low is not None and self.high is not None:
-            return torch.lerp(self.low, self.high, torch.sigmoid(u).clamp(min=_TINY))
+            return torch.lerp(self.low, self.high, torch.sigmoid(u).clamp(_TINY, 1 - 2**-53))
         if self.low is not None:
             return self.low + u.exp().clamp(min=_TINY)
         return u if self.high is None else self.high - (-u).exp().clamp(min=_TINY)
@@ -70,6 +70,16 @@ class Region:
         if self.kind == "ordered":
             return torch.cat([u.narrow(LAST, 0, 1), u.diff(dim=LAST).clamp(min=_TINY).log()], LAST)
         return u
+
+    def coordinates_in(self, wider: "Region", u: Tensor) -> Tensor:
+        """The same values in the coordinates of a wider interval, without rounding them on the way."""
+        u, total = _increasing(u) if self.kind == "ordered" else u, torch.zeros_like(u)
+        log_width = None if self.low is None or self.high is None else (self.high - self.low).log()
+        for sign, own, other in ((1, self.low, wider.low), (-1, self.high, wider.high)):
+            if own is not None and other is not None:
+                inside = sign * u if log_width is None else log_width + log_sigmoid(sign * u)
+                total = total + sign * torch.logaddexp((sign * (own - other)).log(), inside)
+        return total
 
     def log_jacobian(self, u: Tensor) -> Tensor:
         match self.kind:

@@ -50,6 +50,26 @@ class _Wrapper(Kernel):
     def is_open(self) -> bool:
         return self.base.is_open
 
+    def from_base(self, x: Tensor, base_log_prob: Tensor) -> Tensor:
+        """The density, given the base's at ``for_base(x)``."""
+        raise NotImplementedError
+
+    def for_base(self, x: Tensor) -> Tensor:
+        return x
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        return self.from_base(x, self.base.log_prob(self.for_base(x)))
+
+    def log_prob_unconstrained(self, u: Tensor, x: Tensor) -> Tensor:
+        """A Gamma or Beta of small shape has much of its mass where the value rounds to its bound."""
+        base = self.base
+        if not base.is_open or not base.is_plain:
+            return super().log_prob_unconstrained(u, x)
+        low, high = (None if end is None else self.for_base(end) for end in (self.region.low, self.region.high))
+        own = Region(self.region.kind, low, high).coordinates_in(base.region, self.for_base(u))
+        log_prob = base.log_prob_unconstrained(own, self.for_base(x)) - base.region.log_jacobian(own)
+        return self.from_base(x, log_prob) + self.sum_event(self.region.log_jacobian(u), x)
+
 
 class Truncated(_Wrapper):
     def contains(self, x: Tensor) -> Tensor:
@@ -63,8 +83,8 @@ class Truncated(_Wrapper):
         mass = _log_between(self.base, *self._ends())
         return mass.masked_fill(mass == -math.inf, math.nan)
 
-    def log_prob(self, x: Tensor) -> Tensor:
-        return self.base.log_prob(x) - self._log_mass()
+    def from_base(self, x: Tensor, base_log_prob: Tensor) -> Tensor:
+        return base_log_prob - self._log_mass()
 
     def log_cdf(self, x: Tensor) -> Tensor:
         return _log_between(self.base, self._ends()[0], x) - self._log_mass()
@@ -143,8 +163,8 @@ class Censored(_Wrapper):
 
 
 class Ordered(_Wrapper):
-    def log_prob(self, x: Tensor) -> Tensor:
-        return self.base.log_prob(x).sum(LAST) + math.lgamma(x.shape[LAST] + 1)
+    def from_base(self, x: Tensor, base_log_prob: Tensor) -> Tensor:
+        return base_log_prob.sum(LAST) + math.lgamma(x.shape[LAST] + 1)
 
     def sample(self, shape: Shape) -> Tensor:
         return self.base.sample(shape).sort(LAST).values
@@ -160,10 +180,13 @@ class Mixture(_Wrapper):
     def _log_weights(self) -> Tensor:
         return self.weights.log().log_softmax(LAST)
 
-    def log_prob(self, x: Tensor) -> Tensor:
-        x = x.unsqueeze(self._axis)
+    def for_base(self, x: Tensor) -> Tensor:
+        return x.unsqueeze(self._axis)
+
+    def from_base(self, x: Tensor, base_log_prob: Tensor) -> Tensor:
+        x = self.for_base(x)
         inside = self.base.sum_event(~self.base.contains(x), x) == 0
-        terms = torch.where(inside, self.base.log_prob(x), -math.inf)
+        terms = torch.where(inside, base_log_prob, -math.inf)
         by_component = terms.reshape(*terms.shape[: self._axis + 1], -1, *terms.shape[-2:]).sum(LAST)
         return (by_component + self._log_weights()).logsumexp(LAST)
 

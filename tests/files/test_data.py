@@ -150,3 +150,23 @@ def test_data_that_names_a_size_or_a_constant_must_agree():
 def test_an_ambiguous_or_broken_file_gets_a_message(read, text, name, message):
     with pytest.raises(sccnf.SccnfError, match=message):
         read(text, name)
+
+
+def test_a_row_of_empty_cells_is_ambiguous_without_ids(read):
+    model = "m ~ Normal(0, 1)\nobserve y ~ Normal(m * ones(2), 1)"
+    assert read("y[0],y[1]\n1,2\n\n3,4\n,\n", model=model) == {"0": [1, 2], "1": [3, 4]}
+    for text in ("y[0],y[1]\n1,2\n,\n3,4\n", "y\n1\n\n3\n"):
+        with pytest.raises(sccnf.SccnfError, match="line 3: an empty row"):
+            read(text, model=model)
+
+
+def test_masks_are_blank_and_rounding_does_not_uncensor():
+    model = "m ~ Normal(0, 1)\nobserve y ~ Censored(Normal(m * ones(3), 1), low=0.1)"
+    assert bound({"y": np.ma.array([0.1, -999, 3], np.float32, mask=[0, 1, 0])}, model) == {"0": [0.1, None, 3]}
+
+
+def test_a_long_table_gives_each_group_its_own_value(read):
+    model = "size N\ninput g[N] in J\ninput u[J]\na ~ Normal(u, 1)\nobserve y ~ Normal(a[g], 1)"
+    found = read("id,g,u,y\nA,b,5,1\nA,a,7,2\nB,b,5,1\nB,a,7,2\nB,b,,3\nC,a,1,1\nC,a,2,1\nD,NA,1,1\n", model=model)
+    assert (found["A"], found["B"]) == ([7, 5, 1, 2], [7, 5, 1, 2, 3])
+    assert found["C"] == "u changes within one group" and "g[0] is blank" in found["D"]

@@ -130,7 +130,7 @@ def test_impossible_observations():
     check(result, 0, -2.6954, theta=(0.6535, 0.1220))
     for row, words in enumerate(["k is 11", "k is -1", "k is 2.5", "x is -0.1", "x is inf"], 1):
         check_withheld(result, row, "invalid", words)
-    check_withheld(result, 6, "unreliable", "possible")
+    check_withheld(result, 6, "unreliable", "makes x = 2.5 possible on line 3")
 
 
 def test_simulations_that_overflow():
@@ -153,7 +153,7 @@ def test_constant_data_column():
     check(result, 0, -6.0309, rate=(2.5, 0.7906))
     check(result, 1, -4.6446, rate=(2, 0.7071))
     check(result, 2, -2.7726, rate=(0.5, 0.3536))
-    check_withheld(result, 3, "unreliable", "possible")
+    check_withheld(result, 3, "unreliable", "y[0] = 1, e[0] = 0")
 
 
 def test_sizes_outside_the_trained_range():
@@ -260,3 +260,37 @@ def test_the_top_rung_gives_the_same_answers(case, monkeypatch):
     monkeypatch.setattr("sccnf.inference.ladder.FLOW_BUDGET", 1)
     monkeypatch.setattr("sccnf.inference.ladder.ADAPTED_BUDGET", 1)
     case()
+
+
+@pytest.mark.parametrize(
+    ("source", "y"),
+    [
+        ("a ~ Normal(0, 1000)\nobserve y ~ Binomial(10, exp(a) / (1 + exp(a)))", 10),
+        ("a ~ Normal(0, 1)\nobserve y ~ Normal(sqrt(a), 1)", 0),
+    ],
+)
+def test_a_posterior_that_an_undefined_region_cuts_short_is_withheld(source, y):
+    check_withheld(infer(source, {"y": y}, ess=400), 0, "unreliable", "line 2 is undefined or overflows")
+
+
+def test_a_report_that_reads_a_blank_is_blank():
+    source = "input age\nmu ~ Normal(0, 1)\nreport dose = [10 + mu if age > 65 else 100, mu]\nobserve y ~ Normal(mu, 1)"
+    summary = infer(source, {"age": [70, np.nan], "y": 0}, ess=400).summary
+    assert summary[["dose[0].mean", "dose[0].q50", "dose[1].mean"]].isna().to_numpy().tolist() == [[0, 0, 0], [1, 1, 0]]
+
+
+def test_empty_plates_of_vectors_mix_with_full_ones():
+    source = """size N in [0, 3]; mu ~ Normal(0, 1)
+    for i in range(N) { z[i] ~ Normal(mu * ones(2), 1); observe y[i] ~ Normal(sum(z[i]), 1) }"""
+    values = sccnf.compile_source(source).simulate(12, seed=0)
+    summary = infer(source, values, ess=400, steps=100).summary
+    assert (summary["verdict"] == "ok").all() and (values["N"] == 0).any()
+    assert summary["z[0,1].mean"].isna().tolist() == (values["N"] == 0).tolist()
+
+
+def test_a_mode_that_smc_cannot_reach_withholds_the_answer(monkeypatch):
+    monkeypatch.setattr("sccnf.inference.importance.HIGHEST_K_HAT", -math.inf)
+    monkeypatch.setattr("sccnf.inference.mixture._MOST_MODES", 1)
+    monkeypatch.setattr("sccnf.inference.mixture._MOST_ROUNDS", 0)
+    result = infer("theta ~ Normal(0.1, 1)\nobserve y ~ Normal(theta**2, 1e-6)", {"y": 4}, ess=400, steps=0)
+    check_withheld(result, 0, "unreliable", "more modes")

@@ -110,6 +110,13 @@ def test_ragged_groups_carry_their_labels(tmp_path):
     np.testing.assert_allclose(means, [[6 / 3.25, -1.6, np.nan], [np.nan, 0, 2.4]], atol=0.06)
 
 
+def test_groups_are_in_numeric_order():
+    source = "input g[3] in J\ninput u[J]\na ~ Normal(u, 0.01)\nobserve y ~ Normal(a[g], 100)"
+    data = {"g": [10, -1, 0.5], "u": [1, 2, 3], "y": [0, 0, 0]}
+    row = sccnf.infer(sccnf.compile_source(source), data, steps=0).summary.iloc[0]
+    assert row[["a[-1].mean", "a[0.5].mean", "a[10].mean"]].tolist() == pytest.approx([1, 2, 3], abs=0.01)
+
+
 def test_a_forecast_is_drawn_from_its_prior_given_the_rest():
     source = """for t in range(5) { z[t] ~ Normal(z[t - 1] if t else 0, 1) }
     observe y ~ Normal(z[0:2], 1)

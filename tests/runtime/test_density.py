@@ -77,8 +77,9 @@ observe w ~ Normal(extra + m, 1)
 """
 
 
-def test_discrete_latents_are_summed_out_and_drawn_exactly():
-    model = sccnf.compile_source(HIDDEN_MARKOV)
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_discrete_latents_are_summed_out_and_drawn_exactly(mode):
+    model = sccnf.compile_source(HIDDEN_MARKOV, inverse=mode)
     states = np.array(list(itertools.product(range(2), range(3), *[range(3)] * 4)))
     values = {
         "m": 0.8,
@@ -96,6 +97,26 @@ def test_discrete_latents_are_summed_out_and_drawn_exactly():
     drawn = torch.cat([draws["switch"][None], draws["extra"][None], draws["z"]])[..., 0].long().numpy()
     shares = np.bincount(np.ravel_multi_index(drawn, (2, 3, 3, 3, 3, 3)), minlength=len(states)) / drawn.shape[1]
     np.testing.assert_allclose(shares, special.softmax(joint), atol=0.006)
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_sums_over_random_graphs_of_discrete_latents_match_enumeration(mode):
+    for seed in range(60):
+        rng, names, lines = np.random.default_rng(seed), [], []
+        for name in ["m", *rng.permutation(["a", "b", "c", "d", "y0", "y1"])]:
+            mean = " + ".join(f"{rng.normal():.2f} * {x}" for x in names if rng.random() < 0.4) or "0"
+            law = f"Binomial({1 + (name == 'b')}, logits={mean})" if name in "abcd" else f"Normal({mean}, 1)"
+            lines.append(f"{'observe ' * (name[0] == 'y')}{name} ~ {law}")
+            names.append(name)
+        lines += [f"observe w{x} ~ Normal({x}, 1)" for x in "abcdm" if rng.random() < 0.5 or x == "m"]
+        model = sccnf.compile_source("\n".join(lines), inverse=mode)
+        values = {name: x[0] for name, x in model.simulate(1, seed=0).items()}
+        states = np.array(list(itertools.product(range(2), range(3), range(2), range(2))))
+        expected = model.log_prob(values | dict(zip("abcd", states.T, strict=True))).logsumexp(0)
+        bound = bind_values(model._binder("cpu"), values, with_latents=False)
+        assert bound.instance.log_joint(values["m"].view(1, 1, 1), bound.data).item() == pytest.approx(
+            expected.item()
+        ), lines
 
 
 NESTED = """

@@ -171,3 +171,19 @@ def test_a_stiff_or_exploding_row_spoils_no_other():
     together = model.log_prob({"a": [-0.5, 5.0, -1e9], "y": 1.0})
     assert together[0] == model.log_prob({"a": -0.5, "y": 1.0})[0] and together[0].isfinite()
     assert not together[1:].isfinite().any()
+
+
+@pytest.mark.parametrize("start", [0, 100])
+def test_a_short_dose_is_not_stepped_over(start):
+    source = f"""def f(t, y, k, lag) = -k * y + 1000 * sum([3, 12] < t - lag < [3.001, 12.1])
+    k ~ Uniform(0.05, 0.3); lag ~ Uniform(0, 2)
+    report y = ode(f, {start}, 24, k, lag)"""
+    k, lag, y = (x.numpy() for x in sccnf.compile_source(source).simulate(200, seed=0).values())
+    doses = sum(np.exp(-k * (24 - lag - end)) - np.exp(-k * (24 - lag - on)) for on, end in ((3, 3.001), (12, 12.1)))
+    np.testing.assert_allclose(y, start * np.exp(-24 * k) + 1000 / k * doses, rtol=1e-4)
+
+
+def test_an_ode_can_leave_zero_with_any_power():
+    source = "def f(t, y, b) = t**b\nb ~ Uniform(0.1, 8)\nreport y = ode(f, 0, 2, b)"
+    b, y = (x.numpy() for x in sccnf.compile_source(source).simulate(200, seed=0).values())
+    np.testing.assert_allclose(y, 2 ** (b + 1) / (b + 1), rtol=1e-4)
