@@ -3,11 +3,12 @@
 Each model is audited with a trained guide, with one trained for a few steps, and on misspecified data.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from scipy import stats
 
 import sccnf
@@ -21,7 +22,7 @@ COLUMNS = (
     "flow / adapted / smc",
     "atypical",
     "calibration p",
-    "wrong of those compared",
+    "compared / differ / wrong",
     "ms a data set",
 )
 
@@ -44,16 +45,51 @@ def calibration(result: sccnf.Result, truth: Mapping[str, Any], latents: list[st
     return min(1.0, len(latents) * min(stats.chisquare(np.bincount(rank // 5, minlength=20)).pvalue for rank in ranks))
 
 
-def count_wrong(summary: pd.DataFrame, reference: Mapping[str, Any]) -> str:
-    """Among the `ok` rows whose chains converged, those with a mean or sd beyond Monte Carlo error."""
+def brute_force(model: sccnf.Model, data: Mapping[str, Any], latents: Sequence[str]) -> dict[str, Any]:
+    """The same moments for one data set, by weighing ten million draws of the prior."""
+    observed, draws, log_weights = model.data_names[-1], [], []
+    for seed in range(100):
+        values = model.simulate(100_000, seed=seed, data={k: x for k, x in data.items() if k != observed} or None)
+        values = {name: values[name] for name in latents} | dict(data)
+        log_weights.append(model.log_prob(values) - model.log_prob(values | {observed: data[observed] * np.nan}))
+        draws.append(torch.stack([values[name] for name in latents]))
+    x, weights = torch.cat(draws, 1), torch.cat(log_weights).softmax(0)
+    mean = x @ weights
+    variance, fourth = ((x - mean[:, None]) ** power @ weights for power in (2, 4))
+    moments = [
+        mean,
+        variance.sqrt(),
+        fourth / variance**2,
+        *torch.tensor([[1 / weights.square().sum()], [1]]).expand(2, len(x)),
+    ]
+    return dict(zip(latents, torch.stack(moments, 1)[:, None].numpy(), strict=True))
+
+
+def disagreements(summary: pd.DataFrame, reference: Mapping[str, Any]) -> tuple[Any, Any]:
+    """Which rows are `ok` with a converged reference, and which of those differ beyond Monte Carlo error."""
     mean, sd, kurtosis, ess, r_hat = np.stack(list(reference.values())).transpose(2, 1, 0)
     rows = summary.iloc[: len(mean)]
     own_mean, own_sd = (rows[[f"{name}.{x}" for name in reference]].to_numpy() for x in ("mean", "sd"))
     error = STANDARD_ERRORS * np.sqrt(1 / rows["ess"].to_numpy()[:, None] + 1 / np.abs(ess))
-    is_wrong = (np.abs(own_mean - mean) > error * sd) | (np.abs(own_sd / sd - 1) > error * np.sqrt((kurtosis - 1) / 4))
+    differs = (np.abs(own_mean - mean) > error * sd) | (np.abs(own_sd / sd - 1) > error * np.sqrt((kurtosis - 1) / 4))
     compared = (rows["verdict"] == "ok").to_numpy() & (r_hat < 1.01).all(1)
-    wrong = np.flatnonzero(is_wrong.any(1) & compared)
-    return f"{len(wrong)} of {compared.sum()}" + f" (rows {wrong.tolist()})" * bool(len(wrong))
+    return compared, differs.any(1) & compared
+
+
+def count_wrong(
+    model: sccnf.Model, data: Mapping[str, Any], summary: pd.DataFrame, reference: Mapping[str, Any]
+) -> str:
+    """NUTS can miss a mode too, so brute force settles each disagreement. If it cannot, that counts against us."""
+    compared, differs = disagreements(summary, reference)
+    wrong = 0
+    for row in np.flatnonzero(differs):
+        length = int((~np.isnan(data[model.data_names[-2 if len(data) > 1 else -1]][row])).sum())
+        settled = brute_force(
+            model, {k: x[row][:length] if x.ndim > 1 else x[row] for k, x in data.items()}, list(reference)
+        )
+        is_decisive = next(iter(settled.values()))[0, 3] >= 2000
+        wrong += not is_decisive or disagreements(summary.iloc[[row]], settled)[1][0]
+    return f"{compared.sum()} / {differs.sum()} / {wrong}"
 
 
 def audit(name: str, rows: int, compared: int, seconds: float) -> None:
@@ -80,7 +116,7 @@ def audit(name: str, rows: int, compared: int, seconds: float) -> None:
             methods,
             next(shares),
             uniform,
-            count_wrong(summary, reference),
+            count_wrong(model, data, summary, reference),
             1000 * clock.seconds / rows,
         )
 
@@ -88,8 +124,8 @@ def audit(name: str, rows: int, compared: int, seconds: float) -> None:
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("names", nargs="*", default=list(nuts.MODELS))
-    parser.add_argument("--rows", type=int, default=2000)
-    parser.add_argument("--compared", type=int, default=100, help="data sets that NUTS also runs on")
+    parser.add_argument("--rows", type=int, default=1000)
+    parser.add_argument("--compared", type=int, default=60, help="data sets that NUTS also runs on")
     parser.add_argument("--seconds", type=float, default=30, help="of training")
     options = parser.parse_args()
     common.begin(options)

@@ -37,14 +37,17 @@ def measure(source: str, size: int, threads: int) -> tuple[float, ...]:
     torch.set_num_threads(threads)
     sccnf.train(sccnf.compile_source(source, {"N": 20}), steps=2)  # so that imports and first uses are not counted
     before = _peak_megabytes()
-    with common.timed() as compiling:
-        model = sccnf.compile_source(source, {"N": size})
+    compiling = []
+    for _ in range(3):  # the best of three, as one full garbage collection takes longer than the compiler
+        with common.timed() as clock:
+            model = sccnf.compile_source(source, {"N": size})
+        compiling.append(clock.seconds)
     guide = sccnf.train(model, steps=STEPS)
     values = model.simulate(1, seed=0)
     with common.timed() as drawing:
         guide.sample(values, draws=DRAWS)
     return (
-        compiling.seconds,
+        min(compiling),
         1000 * guide.history.seconds / STEPS,
         1000 * drawing.seconds / DRAWS,
         _peak_megabytes() - before,

@@ -127,7 +127,7 @@ def build_graph(program: Program) -> Graph:
     traced = trace(latents), trace(data)
     latent_parents, data_parents = ({site: _by_factor(site, sets) for site in sites} for sets in traced)
     graph = Graph(
-        program, latents, data, latent_parents, data_parents, {x.variable.name: traced[1][x][0] for x in reports}
+        program, latents, data, latent_parents, data_parents, {x.variable.name: traced[1][x][0, ...] for x in reports}
     )
     _check_inputs(graph)
     for result in reports if any(site.role == "noise" for site in sites) else ():

@@ -31,7 +31,9 @@ def test_densities_and_answers_agree_with_the_cpu(gpu, name, tmp_path):
     torch.testing.assert_close(model.log_prob(values).cpu(), model.log_prob(on_cpu))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", sccnf.SccnfWarning)
-        guide = sccnf.train(model, data=values, steps=20, device=gpu, output=tmp_path / "guide.sccnf")
+        guide = sccnf.train(
+            model, data=values, steps=300 if name == "circuit" else 20, device=gpu, output=tmp_path / "guide.sccnf"
+        )
     other = sccnf.load(tmp_path / "guide.sccnf")
     torch.testing.assert_close(guide.log_prob(values).cpu(), other.log_prob(on_cpu), atol=0.02, rtol=0)
     first, again, cpu = (x.infer(on_cpu, ess=2000).summary for x in (guide, guide, other))
