@@ -274,7 +274,8 @@ def test_a_posterior_that_an_undefined_region_cuts_short_is_withheld(source, y):
 
 
 def test_a_report_that_reads_a_blank_is_blank():
-    source = "input age\nmu ~ Normal(0, 1)\nreport dose = [10 + mu if age > 65 else 100, mu]; report twice = 2 * mu\nobserve y ~ Normal(mu, 1)"
+    source = """input age; mu ~ Normal(0, 1); observe y ~ Normal(mu, 1)
+    report dose = [10 + mu if age > 65 else 100, mu]; report twice = 2 * mu"""
     summary = infer(source, {"age": [70, np.nan], "y": 0}, ess=400).summary
     assert summary[["dose[0].mean", "dose[0].q50", "dose[1].mean"]].isna().to_numpy().tolist() == [[0, 0, 0], [1, 1, 0]]
 
