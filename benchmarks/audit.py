@@ -3,6 +3,7 @@
 Each model is audited with a trained guide, with one trained for a few steps, and on misspecified data.
 """
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -82,12 +83,13 @@ def count_wrong(
     """NUTS can miss a mode too, so brute force settles each disagreement. If it cannot, that counts against us."""
     compared, differs = disagreements(summary, reference)
     wrong = 0
-    for row in np.flatnonzero(differs):
+    for row in np.flatnonzero(differs).tolist():
         length = int((~np.isnan(data[model.data_names[-2 if len(data) > 1 else -1]][row])).sum())
         settled = brute_force(
             model, {k: x[row][:length] if x.ndim > 1 else x[row] for k, x in data.items()}, list(reference)
         )
         is_decisive = next(iter(settled.values()))[0, 3] >= 2000
+        print(f"row {row}: {next(iter(settled.values()))[0, 3]:.0f} effective draws by brute force", file=sys.stderr)
         wrong += not is_decisive or disagreements(summary.iloc[[row]], settled)[1][0]
     return f"{compared.sum()} / {differs.sum()} / {wrong}"
 

@@ -121,9 +121,13 @@ def needed_blanks(instance: Instance, data: Tensor) -> Iterator[tuple[int, str]]
         return
     if not instance.graph.read_data and not any(site.event for site in instance.graph.data.sites):
         return
-    patterns, which = np.unique(is_blank[:, columns].T.cpu().numpy(), axis=0, return_inverse=True)
-    reasons = [_blank_fault(instance, frozenset(np.flatnonzero(pattern).tolist())) for pattern in patterns]
-    yield from ((column, reasons[k]) for column, k in zip(columns.tolist(), which.ravel(), strict=True) if reasons[k])
+    patterns = np.packbits(is_blank[:, columns].T.cpu().numpy(), axis=1)
+    keys = np.ascontiguousarray(patterns).view(f"V{patterns.shape[1]}").ravel().tolist()
+    reasons = {
+        key: _blank_fault(instance, frozenset(np.flatnonzero(np.unpackbits(np.frombuffer(key, np.uint8))).tolist()))
+        for key in set(keys)
+    }
+    yield from ((column, reasons[key]) for column, key in zip(columns.tolist(), keys, strict=True) if reasons[key])
 
 
 def _blank_fault(instance: Instance, blanks: frozenset[int]) -> str:
