@@ -195,7 +195,7 @@ class Guide:
         )
 
     def _answer(self, data: DataSets, request: Request) -> Result:
-        return Result(answer(self._posterior, self._binder, data, self._trained.sizes, request))
+        return Result(answer(self._trained, self._binder, data, request))
 
 
 def compile(path: str | Path, consts: Mapping[str, Any] | None = None, *, inverse: str = "auto") -> Model:

@@ -17,6 +17,9 @@ from sccnf.runtime.pieces import sets_at_once
 
 # The most draws, as multiples of what a perfect proposal would need.
 FLOW_BUDGET, ADAPTED_BUDGET = 16, 64
+# A poor proposal can miss the far end of a curved ridge and still have fair weights. For a few latents
+# adapting is cheap, so there the flow gets a smaller budget, and none if its symmetric KL is high.
+_FEW_NODES, _SMALL_BUDGET, TRUSTED_KL = 24, 4, 0.25
 
 IMPOSSIBLE = "check these data against the model, whose indices start at 0"
 _UNSOLVED = "the ODE is too stiff to solve for many plausible draws: rescale it, or narrow the priors"
@@ -36,15 +39,20 @@ class Outcome:
 class Ladder:
     """``found_lost_mass`` turns true once a search has shown that the flow misses whole modes."""
 
-    def __init__(self, ess: int, seed: int) -> None:
+    def __init__(self, ess: int, seed: int, symmetric_kl: float) -> None:
+        self._trusts_flow = symmetric_kl <= TRUSTED_KL
         self.ess, self.noise, self.found_lost_mass = ess, Noise(seed, is_defensive=True), False
 
     def climb(self, target: Target, search_all: bool) -> Iterator[Outcome]:
         flow, waiting = FlowProposal(target, self.noise), []
-        for sample in draw_until(flow, self.ess, FLOW_BUDGET):
+        is_small = 0 < target.nodes <= _FEW_NODES
+        is_trusted = self._trusts_flow or not is_small
+        budget = min(FLOW_BUDGET, _SMALL_BUDGET) if is_small else FLOW_BUDGET
+        for sample in draw_until(flow, self.ess, budget if is_trusted else 1):
             if not target.nodes:  # the sum over discrete latents is exact, so there is nothing to improve on
                 yield from _settled(sample, "flow", IMPOSSIBLE)
                 continue
+            sample = replace(sample, passed=sample.passed & is_trusted)
             is_final = sample.passed & (not search_all)
             if is_final.any():
                 yield Outcome(sample[is_final], "flow")

@@ -13,6 +13,7 @@ from sccnf.devices import seeded
 from sccnf.errors import SccnfError
 from sccnf.files.table import Array
 from sccnf.guide.posterior import Posterior
+from sccnf.guide.training import Trained
 from sccnf.inference import surprise
 from sccnf.inference.answers import Answers
 from sccnf.inference.edges import cut_short, impossible_because
@@ -43,18 +44,17 @@ class Request:
 
 
 @torch.no_grad()
-def answer(
-    posterior: Posterior, binder: Binder, data: DataSets, trained_sizes: Mapping[str, tuple[int, int]], request: Request
-) -> Answers:
+def answer(trained: Trained, binder: Binder, data: DataSets, request: Request) -> Answers:
     """A sample of the rows goes first and is searched for lost modes. If one has any, every row is."""
-    runtime = posterior.runtime
+    posterior, runtime, records = trained.posterior, trained.posterior.runtime, trained.history.records
     answers = Answers(runtime, data, binder.lengths, request.ess * request.keep_draws)
     is_raw = request.raw or not runtime.example.has_density
     valid = np.sort(np.concatenate([np.zeros(0, np.int64), *(group.rows for group in data.groups)]))
     audited = np.random.default_rng(request.seed).permutation(valid)[
         : 0 if is_raw else _FEWEST_AUDITED + int(_AUDITED_SHARE * len(valid))
     ]
-    ladder, plain_noise = Ladder(request.ess, request.seed), Noise(request.seed, is_defensive=False)
+    ladder = Ladder(request.ess, request.seed, records[-1].score if records else 0.0)
+    plain_noise = Noise(request.seed, is_defensive=False)
     interval = 0.2 if sys.stderr.isatty() else 10
     bar = tqdm(
         desc="inferring", total=len(valid), unit=" data sets", disable=not request.progress, mininterval=interval
@@ -66,7 +66,7 @@ def answer(
                 for rows, target in _batches(
                     posterior, data, group, np.isin(group.rows, audited) == is_audit, request.ess
                 ):
-                    answers.note(rows, reason=_outside_training(group, trained_sizes))
+                    answers.note(rows, reason=_outside_training(group, trained.sizes))
                     if is_raw:
                         _record_raw(answers, rows, group, FlowProposal(target, plain_noise), request.ess)
                     for outcome in () if is_raw else ladder.climb(target, search_all):

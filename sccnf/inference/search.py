@@ -23,9 +23,9 @@ _FAINT_PRIOR = 1e-10
 _LONELY_SHARE = 0.04
 _MOST_WORK = 1e9  # for one data set in one round
 
-_MOST_SCANS, _SCAN_STARTS, _SCAN_CANDIDATES, _SCAN_ITERATIONS, _SCAN_CLIMBS = 4, 12_000, 8, 3, 192
+_MOST_SCANS, _SCAN_STARTS, _SCAN_CANDIDATES, _SCAN_ITERATIONS, _SCAN_CLIMBS = 6, 12_000, 8, 3, 192
 _NARROW = 0.01  # of the prior's spread: along such a coordinate random starts miss most modes
-_SETTLED_GAIN = 0.01
+_FEWEST_SCANS, _SETTLED_GAIN = 4, 0.01
 
 
 @roughly()
@@ -117,7 +117,7 @@ def _scan_until_settled(target: Target, modes: Modes) -> tuple[Modes, bool]:
         best = heights.masked_fill(heights < tops.gather(0, cluster), -math.inf).topk(_SCAN_CLIMBS, 0).indices
         before = modes.log_mass.logsumexp(0)
         modes, _ = distinct(curvature, _climb(target, ends.take(best).centre, _ITERATIONS), modes)
-        if scan and modes.log_mass.logsumexp(0) - before < _SETTLED_GAIN:
+        if scan + 1 >= _FEWEST_SCANS and modes.log_mass.logsumexp(0) - before < _SETTLED_GAIN:
             return modes, False
     return modes, starts > _SCAN_CLIMBS
 

@@ -105,7 +105,8 @@ def test_a_small_second_mode(start):
     assert 0.012 < (result.draws["theta"] < 0).mean() < 0.025
 
 
-def test_a_mode_lost_in_the_audited_rows_is_searched_for_in_all():
+def test_a_mode_lost_in_the_audited_rows_is_searched_for_in_all(monkeypatch):
+    monkeypatch.setattr("sccnf.inference.ladder.TRUSTED_KL", math.inf)
     # The untrained anchor sits on the main mode alone, and its weights look perfect.
     result = infer(SQUARED, {"y": np.full(100, 4.0)}, ess=1000, steps=0, start="anchor")
     assert (result.summary["verdict"] == "ok").all()

@@ -129,6 +129,16 @@ def test_a_forecast_is_drawn_from_its_prior_given_the_rest():
     assert result.summary["count.mean"][0] == pytest.approx(math.exp(mean[0] + sd[0] ** 2 / 2), rel=0.05)
 
 
+def test_a_hasty_guide_does_not_cut_a_curved_ridge_short():
+    """Half a dose-response curve. The sd is from 50,000 effective draws; the guide's own weights give 11.7."""
+    y = [36.074, 26.148, 47.068, 45.733, 63.721, 64.127, 75.416, 76.663, 88.08, 90.575, 94.457, 96.571]
+    y += [103.405, 97.525, 102.536, 102.056, 98.502, 99.427, 104.506, 107.674]
+    x = np.repeat(np.log10(1e-5 / 3.0 ** np.arange(10)), 2)
+    guide = sccnf.train(sccnf.compile(EXAMPLES / "dose_response.ppl"), data={"x": x}, steps=5)
+    summary = guide.infer({"x": x, "y": np.tile(y, (30, 1))}, ess=1000).summary
+    assert summary["bottom.sd"].to_numpy() == pytest.approx(13.63, rel=0.1)
+
+
 def test_a_ring_is_covered_all_the_way_round():
     result = sccnf.infer(sccnf.compile(EXAMPLES / "circle.ppl"), {"y": 2.0}, ess=4000, steps=20)
     assert result.summary["log_evidence"][0] == pytest.approx(stats.chi2(2).logpdf(2), abs=0.06)
@@ -157,8 +167,9 @@ def test_eight_schools_matches_quadrature():
         assert row[f"{name}.mean"] == pytest.approx((special.softmax(log_joint) * grid).sum(), abs=0.25)
 
 
-def test_reported_ess_is_honest_and_atypical_is_rare():
+def test_reported_ess_is_honest_and_atypical_is_rare(monkeypatch):
     """The errors of many means, in standard errors that the ESS implies, have a variance of at most 1."""
+    monkeypatch.setattr(ladder, "TRUSTED_KL", math.inf)
     model = sccnf.compile_source("rate ~ Gamma(2, 2)\nobserve y ~ Exponential(rate * ones(3))")
     y = model.simulate(1500, seed=0)["y"].numpy()
     summary = sccnf.train(model, steps=0, start="prior").infer({"y": y}).summary
