@@ -77,7 +77,7 @@ def compare(frequencies: Any, masses: Any, drawn: Any) -> tuple[int, int, float]
 
 def main() -> None:
     parser = common.parser(__doc__)
-    parser.add_argument("--rows", type=int, default=100)
+    parser.add_argument("--rows", type=int, default=60)
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     common.begin(options)
