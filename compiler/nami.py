@@ -89,7 +89,10 @@ def eliminate(
             removed.append(Eliminated(latent, parents, data[latent].bit_count()))
             neighbours[latent] = data[latent] = 0
 
-            stale = [other for other in members(changed) if other in costs] if len(parents) <= _WIDEST_REFRESH else []
+            stale = []
+            if len(parents) <= _WIDEST_REFRESH:  # a hub has many neighbours, so walk whichever set is smaller
+                candidates = costs if len(costs) < changed.bit_count() else members(changed)
+                stale = [other for other in candidates if other in costs and changed >> other & 1]
             for other in downstream[latent]:
                 waiting[other] -= 1
                 stale += [other] * (not waiting[other])
