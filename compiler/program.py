@@ -39,7 +39,7 @@ class Variable:
         return element_name(self.name, np.unravel_index(position, (self.passes, *self.shape))[1:])
 
 
-def element_name(name: str, index: tuple[int | np.integer, ...]) -> str:
+def element_name(name: str, index: tuple[object, ...]) -> str:
     return f"{name}[{','.join(map(str, index))}]" if index else name
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from sccnf.compiler.program import element_name
 from sccnf.errors import SccnfError
 from sccnf.files.cells import Cells, as_text, not_a_number, to_labels, to_numbers
 from sccnf.files.delimited import has_decimal_commas
@@ -96,7 +97,7 @@ def _shape(name: str, indexed: Mapping[Index, int], schema: Schema, place: str) 
         searched = (np.unravel_index(k, shape) for k in range(len(indexed) + 1))
         absent = next(index for index in searched if index not in indexed)
         hint = ": indices start at 0" if not any(absent) else ""
-        raise SccnfError(f"{place} has no column `{name}[{','.join(map(str, absent))}]`{hint}")
+        raise SccnfError(f"{place} has no column `{element_name(name, absent)}`{hint}")
     return shape
 
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from sccnf.compiler.program import element_name
 from sccnf.errors import SccnfError
 from sccnf.files.cells import Cells, as_text, not_a_number, to_labels, to_numbers
-from sccnf.files.table import Array, Block, Schema, Table
+from sccnf.files.table import Block, Schema, Table
 
 
 def from_objects(objects: Sequence[Any], schema: Schema, place: str) -> Table:
@@ -110,5 +111,4 @@ def _one_array(name: str, value: Any, schema: Schema) -> Cells:
 
 
 def _first_fault(name: str, cells: Cells, at: int, shape: tuple[int, ...]) -> str:
-    index: Array | tuple[int, ...] = np.array(np.unravel_index(at % int(np.prod(shape)), shape))
-    return not_a_number(f"{name}[{','.join(map(str, index))}]" if shape else name, cells.faults[at])
+    return not_a_number(element_name(name, np.unravel_index(at % int(np.prod(shape)), shape)), cells.faults[at])

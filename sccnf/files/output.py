@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import numpy as np
 
+from sccnf.compiler.program import element_name
 from sccnf.errors import SccnfError
 from sccnf.files.atomic import replacing
 from sccnf.files.table import Array
@@ -59,7 +60,7 @@ def wide_columns(arrays: Mapping[str, Array]) -> dict[str, Array]:
     columns = {"id": np.arange(len(next(iter(arrays.values()))))}
     for name, array in arrays.items():
         for index in np.ndindex(array.shape[1:]):
-            columns[f"{name}[{','.join(map(str, index))}]" if index else name] = array[(slice(None), *index)]
+            columns[element_name(name, index)] = array[(slice(None), *index)]
     return columns
 
 

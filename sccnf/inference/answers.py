@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sccnf.compiler.program import element_name
 from sccnf.compiler.sizes import Length, largest_shape
 from sccnf.errors import SccnfError
 from sccnf.files.table import Array
@@ -116,9 +117,7 @@ class Answers:
         columns: dict[str, Any] = {"id": self.ids, **self.text, **self.numbers}
         columns["atypical"] = pd.array(self.numbers["atypical"], "boolean")
         for name, estimates in self.estimates.items():
-            elements = [
-                f"{name}[{','.join(map(str, index))}]" if index else name for index in product(*self.axes[name])
-            ]
+            elements = [element_name(name, index) for index in product(*self.axes[name])]
             names = [f"{element}.{statistic}" for element in elements for statistic in STATISTICS]
             columns |= zip(names, estimates.reshape(len(estimates), len(names)).T, strict=True)
         return pd.DataFrame(columns)
