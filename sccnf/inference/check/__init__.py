@@ -1,0 +1,1 @@
+"""The report of `sccnf check`: how far a trained guide can be trusted."""
