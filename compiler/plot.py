@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from sccnf.compiler import limits
 from sccnf.compiler.describe import as_json
 from sccnf.compiler.inverse import Inverse
-from sccnf.compiler.masks import build_mask
+from sccnf.compiler.masks import Mask, build_mask
 from sccnf.errors import SccnfError
 
 _MOST_NODES = 40  # beyond this, a node stands for a whole array
@@ -25,8 +25,8 @@ def picture_format(path: str | Path) -> str:
     return suffix
 
 
-def draw(inverse: Inverse) -> Figure:
-    mask, graph = build_mask(inverse), inverse.graph
+def draw(inverse: Inverse, mask: Mask | None = None) -> Figure:
+    mask, graph = build_mask(inverse) if mask is None else mask, inverse.graph
     if len(mask) * (len(mask) + len(graph.data)) > limits.PRINTED_EDGES:
         raise SccnfError(f"a mask of more than {limits.PRINTED_EDGES:,} entries is too large to draw")
     listing = as_json(inverse)

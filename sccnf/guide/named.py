@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sccnf.errors import SccnfError
 from sccnf.guide.posterior import Posterior
-from sccnf.runtime.named import Bound
+from sccnf.runtime.named import Bound, Scored
 from sccnf.runtime.pieces import sets_at_once
 
 
@@ -21,14 +21,19 @@ def sample(posterior: Posterior, bound: Bound, draws: int) -> dict[str, Tensor]:
 
 
 def log_prob(posterior: Posterior, bound: Bound) -> Tensor:
-    instance, scored = bound.instance, bound.score()
+    scored = bound.score()
     if posterior.flow.copies > 1:
         raise SccnfError("a flow with augmenting dimensions has no exact density of the latents alone")
     parts, sets = [], _sets_at_once(bound, 1)
     for u, data in zip(scored.u.split(sets, -1), bound.data.split(sets, -1), strict=True):
         finite = u.nan_to_num(0, 0, 0)
         parts.append(posterior.log_prob(finite, posterior.condition(posterior.prepare(bound.extent, data)))[0])
-    log_q = torch.cat(parts) - scored.log_jacobian + scored.log_barren
+    return in_own_units(torch.cat(parts), bound, scored)
+
+
+def in_own_units(log_q: Tensor, bound: Bound, scored: Scored) -> Tensor:
+    """From the density of the flow's nodes to that of all the latents' values."""
+    instance, log_q = bound.instance, log_q - scored.log_jacobian + scored.log_barren
     if instance.summation is not None:  # given the rest, the discrete latents have their exact posterior
         log_q = (
             log_q

@@ -69,7 +69,7 @@ class Instance:
             if is_barren[self.graph.latents.slices[site]].any()
         }
         self._scored = [site for site in self.laws if site not in self._barren or not self._barren[site].all()]
-        self._wholes = {name: whole(variable) for name, variable in self.program.variables.items() if variable.size}
+        self.wholes = {name: whole(variable) for name, variable in self.program.variables.items() if variable.size}
 
     @cached_property
     def elements(self) -> int:
@@ -109,14 +109,14 @@ class Instance:
     def named(self, values: Values, names: Sequence[str], draws: int, sets: int) -> dict[str, Tensor]:
         """Whole arrays, each shaped (*shape, draws, sets)."""
         empty = torch.zeros((), dtype=torch.float64, device=self.store.device)
-        found = {name: values[self._wholes[name]][0] if name in self._wholes else empty for name in names}
+        found = {name: values[self.wholes[name]][0] if name in self.wholes else empty for name in names}
         return {name: x.expand(*self.program.variables[name].shape, draws, sets) for name, x in found.items()}
 
     # Simulation
 
     @cached_property
     def _simulation_tape(self) -> Tape:
-        return self.record(Site.operands, [*(site.target for site in self.sites), *self._wholes.values()])
+        return self.record(Site.operands, [*(site.target for site in self.sites), *self.wholes.values()])
 
     def simulate(self, sets: int, inputs: Mapping[Site, Tensor]) -> Simulation:
         """Draw everything but the given ``inputs``, each shaped (*site.shape, 1, sets)."""
@@ -232,7 +232,7 @@ class Instance:
 
     @cached_property
     def _results_tape(self) -> Tape:
-        outputs = [self._wholes[name] for name in self.program.results if name in self._wholes]
+        outputs = [self.wholes[name] for name in self.program.results if name in self.wholes]
         return self.record(lambda site: site.operands() if site in self._barren else bounds_of_latent(site), outputs)
 
     def results(self, u: Tensor, data: Tensor) -> dict[str, Tensor]:
@@ -255,9 +255,15 @@ class Instance:
             return torch.where(self.in_passes(is_barren, step), drawn, region.constrain(given))
 
         arrays = self.named(self.run(self._results_tape, realise), self.program.results, *u.shape[1:])
-        for name in self.graph.report_data if data.isnan().any() else ():  # a comparison would swallow the NaN
-            arrays[name] = arrays[name].masked_fill(self._reads_blank(name, data), math.nan)
-        return arrays
+        return self.blanked(arrays, data)
+
+    def blanked(self, arrays: Mapping[str, Tensor], data: Tensor) -> dict[str, Tensor]:
+        """With NaN in the reports that read a blank, which a comparison would otherwise swallow."""
+        reports = self.graph.report_data if data.isnan().any() else {}
+        return {
+            name: x.masked_fill(self._reads_blank(name, data), math.nan) if name in reports else x
+            for name, x in arrays.items()
+        }
 
     def _reads_blank(self, report: str, data: Tensor) -> Tensor:
         sets = self.graph.report_data[report]
