@@ -39,6 +39,9 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from sccnf.fields import Field
+    from sccnf.guide.pyro_guide import PyroGuide
+    from sccnf.inference.check.report import Report
+    from sccnf.runtime.pyro_model import PyroModel
 
 Device = str | torch.device
 
@@ -79,6 +82,17 @@ class Model:
     def graph(self) -> dict[str, Any]:
         """What `sccnf compile --json` prints."""
         return as_json(self._inverse)
+
+    def to_pyro(
+        self, data: "Data | None" = None, *, unconstrained: bool = False, device: Device = "cpu"
+    ) -> "PyroModel":
+        """A Pyro model of one data set, given here or with each call, that has a site for each array.
+
+        With ``unconstrained`` it has one site for NUTS instead, with discrete latents summed out.
+        """
+        from sccnf.runtime.pyro_model import PyroModel
+
+        return PyroModel(self._binder(device), data, unconstrained)
 
     def __repr__(self) -> str:
         return as_text(self._inverse)
@@ -182,6 +196,21 @@ class Guide:
     def log_prob(self, values: Mapping[str, Any]) -> Tensor:
         """log q(latents | data) for each data set, in the latents' own units."""
         return named.log_prob(self._posterior, bind_values(self._binder, values, with_latents=True))
+
+    def check(
+        self, data: "Data | None" = None, *, simulations: int | None = None, seed: int = 0, progress: bool = False
+    ) -> "Report":
+        """Test the guide on fresh simulations, and compare a sample of ``data`` with them."""
+        from sccnf.inference.check.run import check
+
+        table = None if data is None else self._binder.bind(data, designs_only=True)
+        return check(self._trained, self._binder, table, simulations, seed, progress)
+
+    def to_pyro(self, data: "Data | None" = None) -> "PyroGuide":
+        """The flow as a Pyro guide for ``model.to_pyro()``, of one data set that is given here or with each call."""
+        from sccnf.guide.pyro_guide import PyroGuide
+
+        return PyroGuide(self._posterior, self._binder, data)
 
     def save(self, path: str | Path) -> None:
         write_saved(path, storage.to_saved(self._trained))
