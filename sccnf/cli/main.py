@@ -10,7 +10,7 @@ from importlib import import_module
 from sccnf.errors import SccnfError
 
 # Each module has `register(commands)`, and imports the library only once its command runs.
-_COMMANDS = ("compile", "simulate", "train", "infer", "field")
+_COMMANDS = ("compile", "simulate", "train", "infer", "check", "field")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
