@@ -4,13 +4,14 @@ import argparse
 import json
 
 from sccnf.cli.model_options import add_model, compilation_of, inputs_of
-from sccnf.cli.options import Commands, add_command
+from sccnf.cli.options import Commands, add_columns, add_command, columns_of
 
 
 def register(commands: Commands) -> None:
     parser = add_command(commands, "compile", "check a model and show its inverse factorisation", run)
     add_model(parser)
     parser.add_argument("--data", metavar="TABLE", help="take sizes and groups from this table's first data set")
+    add_columns(parser)
     parser.add_argument("--json", action="store_true", help="list the graph and its inverse element by element")
     parser.add_argument("--plot", metavar="FILE", help="draw graph, inverse and mask to a .png, .svg or .pdf file")
 
@@ -22,8 +23,8 @@ def run(options: argparse.Namespace) -> None:
     from sccnf.runtime.extents import Extents
 
     check_outputs([options.plot], inputs_of(options))
-    compilation = compilation_of(options)
-    inverse = compilation.at(Extent() if options.data is None else Extents(compilation).first_in(options.data))
+    columns, compilation = columns_of(options), compilation_of(options)
+    inverse = compilation.at(Extent() if options.data is None else Extents(compilation).first_in(options.data, columns))
     if options.plot:
         from sccnf.compiler.plot import draw, picture_format
 

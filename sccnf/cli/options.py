@@ -32,6 +32,33 @@ def add_budget(parser: argparse.ArgumentParser) -> None:
     budget.add_argument("--steps", type=whole_number(0), metavar="N", help="train for this many steps")
 
 
+def add_columns(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--columns",
+        action="append",
+        type=_naming,
+        metavar="NAME=HEADING",
+        help="what the table calls a name of the model, or id; for an array also a stem, A,B,C or A..C (repeatable)",
+    )
+
+
+def columns_of(options: argparse.Namespace) -> dict[str, str | list[str]]:
+    """A name that is given several times gets the list of its headings."""
+    if options.columns and options.data is None:
+        options.parser.error("--columns describes a table: give one with --data")
+    given: dict[str, list[str]] = {}
+    for name, heading in options.columns or ():
+        given.setdefault(name, []).append(heading)
+    return {name: headings[0] if len(headings) == 1 else headings for name, headings in given.items()}
+
+
+def _naming(text: str) -> tuple[str, str]:
+    name, _, heading = map(str.strip, text.partition("="))
+    if not name or not heading:
+        raise argparse.ArgumentTypeError(f'`{text}` is not NAME=HEADING, such as x="log dose"')
+    return name, heading
+
+
 def whole_number(least: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not text.isdecimal() or int(text) < least:

@@ -1,7 +1,6 @@
 """`sccnf simulate`."""
 
 import argparse
-import sys
 
 from sccnf.cli.model_options import add_model, inputs_of, model_of
 from sccnf.cli.options import Commands, add_command, add_seed_and_device, whole_number
@@ -34,7 +33,4 @@ def run(options: argparse.Namespace) -> None:
     } or arrays
     if options.truth:
         output.write_arrays(options.truth, {name: arrays[name] for name in model.result_names})
-    if options.output:
-        output.write_arrays(options.output, data)
-    else:
-        output.write_rows(sys.stdout, output.wide_columns(data))
+    output.write_arrays(options.output, data)

@@ -26,6 +26,7 @@ def as_text(value: object) -> str:
     """Blank for a missing value. Whole numbers read alike whether they came as integers or floats."""
     if isinstance(value, float | np.floating):
         return "" if np.isnan(value) else str(int(value)) if value.is_integer() else repr(float(value))
+    value = value.decode(errors="replace") if isinstance(value, bytes) else value
     return "" if value is None else unicodedata.normalize("NFC", str(value).strip())
 
 

@@ -1,127 +1,164 @@
-"""From the columns of a wide or long table to data sets."""
+"""From the rows of a wide or long table to data sets."""
 
 import math
-import re
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from sccnf.compiler.program import element_name
 from sccnf.errors import SccnfError
-from sccnf.files.cells import Cells, as_text, not_a_number, to_labels, to_numbers
-from sccnf.files.delimited import has_decimal_commas
-from sccnf.files.table import Array, Block, Schema, Table
+from sccnf.files.arrow import to_numpy
+from sccnf.files.cells import Cells, not_a_number
+from sccnf.files.closing import without_closing_rows
+from sccnf.files.headings import filled_shape, find_columns
+from sccnf.files.parsing import distinct, labels_in, numbers_in, texts_in, uses_decimal_commas
+from sccnf.files.regroup import by_count, by_id
+from sccnf.files.rows import Rows
+from sccnf.files.table import UNLIMITED, Block, Schema, Table
 
-_HEADING = re.compile(r"(.*?)\s*((?:\[\s*\d{1,9}(?:\s*[,;]\s*\d{1,9})*\s*\])*)", re.DOTALL)
-Index = tuple[int, ...]
+_LABEL_WITHIN = 3  # columns, for the word that marks a closing row
 
 
-@dataclass(frozen=True)
 class Columns:
-    """A table's cells. ``where`` names a row for a message; ``faults`` marks rows that are malformed."""
+    """What holds for a whole table: which columns are used, its layout, and how it writes numbers."""
 
-    place: str
-    headings: Sequence[str]
-    cells: Sequence[Sequence[object] | Array]
-    where: Callable[[int], str]
-    separator: str = ","
-    faults: Mapping[int, str] = field(default_factory=dict)
+    def __init__(self, rows: Rows, schema: Schema) -> None:
+        self._rows, self._schema, place = rows, schema, rows.place
+        found = find_columns(rows.headings, schema, place)
+        self._id = None if "id" in schema.axes else found.pop("id", {}).get(())
+        self._lists = {name: indexed[()] for name, indexed in found.items() if indexed.get(()) in rows.depths}
+        self._shapes = {
+            name: filled_shape(name, x, schema, place) for name, x in found.items() if name not in self._lists
+        }
+        self._columns = {name: [k for _, k in sorted(found[name].items())] for name in self._shapes}
+        self._by_line = frozenset(name for name, shape in self._shapes.items() if len(shape) < schema.axes[name])
+        used = {k for indexed in found.values() for k in indexed.values()} | (
+            {self._id} if self._id is not None else set()
+        )
+        self._check_layout(used)
+        self._chosen = sorted(used | (set(range(min(_LABEL_WITHIN, len(rows.headings)))) - rows.depths.keys()))
+        numeric = [str(k) for name, own in self._columns.items() if name not in schema.labels for k in own]
+        self._decimal_comma = uses_decimal_commas(
+            lambda: (batch[k].combine_chunks() for batch in self._batches() for k in numeric), rows.separator, place
+        )
 
+    def pieces(self, size: int) -> Iterator[Table]:
+        count = 0
+        for piece in self._regrouped(size):
+            table = self._long(piece) if self._by_line else self._wide(piece, count)
+            count += len(table.ids)
+            yield table
+        if not count:
+            raise SccnfError(f"{self._rows.place} has a header but no rows")
 
-def split_heading(heading: str) -> tuple[str, Index]:
-    found = _HEADING.fullmatch(heading.strip())
-    assert found is not None
-    return found[1], tuple(map(int, re.findall(r"\d+", found[2])))
+    def _check_layout(self, used: set[int]) -> None:
+        rows, axes = self._rows, self._schema.axes
+        if self._by_line and (self._lists or not self._by_line.intersection(self._schema.required)):
+            name = min(self._by_line)
+            form = "holds lists in it" if self._lists else f"names its columns `{name}[0]`, ..."
+            raise SccnfError(f"{rows.place}: `{name}` is an array, so a wide table {form}")
+        fitting = {k for name, k in self._lists.items() if rows.depths[k] == axes[name]}
+        for k in sorted(used.intersection(rows.depths) - fitting):
+            raise SccnfError(f"{rows.place}: the lists in `{rows.headings[k]}` do not have the axes of the model's")
 
+    def _batches(self) -> Iterator[pa.Table]:
+        rows = self._rows
+        return without_closing_rows(rows.batches(self._chosen), self._id, lambda x: f"{rows.place}, {rows.where(x)}")
 
-def from_columns(columns: Columns, schema: Schema) -> Table:
-    found = _find(columns, schema)
-    id_column = None if "id" in schema.axes else found.pop("id", {}).get(())
-    shapes = {name: _shape(name, indexed, schema, columns.place) for name, indexed in found.items()}
-    used = [k for name, indexed in found.items() if name not in schema.labels for k in indexed.values()]
-    texts = (map(str, columns.cells[k]) for k in used)
-    decimal_comma = has_decimal_commas(map(list, texts), columns.separator, columns.place)
+    def _regrouped(self, size: int) -> Iterator[pa.Table]:
+        if not self._by_line:
+            return by_count(self._batches(), size)
+        if self._id is None or size == UNLIMITED:
+            return by_count(self._batches(), UNLIMITED)
+        return by_id(self._batches, str(self._id), size)
 
-    arrays, censored, faults = {}, {}, dict(columns.faults)
-    for name, indexed in found.items():
-        parsed: list[Cells] = []
-        for _, k in sorted(indexed.items()):
-            parsed.append(
-                to_labels(columns.cells[k]) if name in schema.labels else to_numbers(columns.cells[k], decimal_comma)
-            )
-            for row, text in parsed[-1].faults.items():
-                faults.setdefault(row, f"{columns.where(row)}: {not_a_number(columns.headings[k], text)}")
-        arrays[name] = np.stack([cells.values for cells in parsed], 1).reshape(-1, *shapes[name])
-        if any(cells.censored.any() for cells in parsed):
-            censored[name] = np.stack([cells.censored for cells in parsed], 1).reshape(-1, *shapes[name])
+    def _wide(self, piece: pa.Table, start: int) -> Table:
+        lines, faults = self._parse(piece)
+        if self._id is None:
+            ids = list(map(str, range(start, start + len(piece))))
+        else:
+            ids = texts_in(piece[str(self._id)].combine_chunks()).to_pylist()
+        return Table(ids, self._with_lists(piece, lines, faults) if self._lists else [lines], faults, is_wide=True)
 
-    lines = Block(np.arange(len(columns.cells[0])), arrays, censored)
-    ids = None if id_column is None else [as_text(cell) for cell in columns.cells[id_column]]
-    by_line = {name for name, shape in shapes.items() if len(shape) < schema.axes[name]}
-    if not by_line.intersection(schema.required):
-        if by_line:
-            name = min(by_line)
-            raise SccnfError(
-                f"{columns.place}: `{name}` is an array, so a wide table names its columns `{name}[0]`, ..."
-            )
-        return Table(ids or [str(row) for row in lines.rows], [lines], faults, is_wide=True)
-    if ids is not None and "" in ids:
-        raise SccnfError(f"{columns.place}, {columns.where(ids.index(''))}: the id is blank: repeat it on every row")
-    return _gather_lines(lines, ids or ["0"] * len(lines.rows), by_line, faults, columns.where)
+    def _long(self, piece: pa.Table) -> Table:
+        """The lines of one id, wherever they stand, are one data set."""
+        ids, owners = ["0"], np.zeros(len(piece), np.int64)
+        if self._id is not None:
+            ids, owners = distinct(piece[str(self._id)].combine_chunks())
+        if "" in ids:
+            where = self._where(piece, int((owners == ids.index("")).argmax()))
+            raise SccnfError(f"{self._rows.place}, {where}: the id is blank: repeat it on every row")
+        lines, line_faults = self._parse(piece)
+        faults = {int(owners[line]): fault for line, fault in sorted(line_faults.items(), reverse=True)}
+        counts, order = np.bincount(owners), np.argsort(owners, kind="stable")
+        starts, blocks = np.cumsum(counts) - counts, []
+        for count in np.unique(counts):
+            rows = np.flatnonzero(counts == count)
+            chosen = order[starts[rows, None] + np.arange(count)]
+            block = lines.take(chosen)
+            arrays, censored = dict(block.arrays), dict(block.censored)
+            for name in (name for name in self._shapes if name not in self._by_line):  # it repeats, or appears once
+                values = arrays[name]
+                is_given = values != "" if values.dtype == object else ~np.isnan(values)
+                first = is_given.argmax(1)[:, None]
+                arrays[name] = np.take_along_axis(values, first, 1)[:, 0]
+                if name in censored:
+                    censored[name] = np.take_along_axis(censored[name], first, 1)[:, 0]
+                differs = (is_given & (values != arrays[name][:, None])).reshape(*chosen.shape, -1).any(2)
+                for k in np.flatnonzero(differs.any(1)):
+                    where = self._where(piece, chosen[k, differs[k].argmax()])
+                    faults.setdefault(int(rows[k]), f"{where}: {name} changes within one data set")
+            blocks.append(Block(rows, arrays, censored))
+        return Table(ids, blocks, faults, by_line=self._by_line)
 
+    def _parse(self, piece: pa.Table) -> tuple[Block, dict[int, str]]:
+        """Each row's values, and the faults by row."""
+        reasons = piece["fault"].combine_chunks()
+        faulty = np.flatnonzero(to_numpy(reasons.is_valid(), np.bool_)).tolist()
+        arrays, censored, faults = {}, {}, dict(zip(faulty, reasons.drop_null().to_pylist(), strict=True))
+        for name, own in self._columns.items():
+            parsed = [self._cells(name, piece[str(k)].combine_chunks()) for k in own]
+            for k, cells in zip(own, parsed, strict=True):
+                for row, text in cells.faults.items():
+                    faults.setdefault(row, f"{self._where(piece, row)}: {not_a_number(self._rows.headings[k], text)}")
+            arrays[name] = np.stack([cells.values for cells in parsed], 1).reshape(-1, *self._shapes[name])
+            if any(cells.censored.any() for cells in parsed):
+                censored[name] = np.stack([cells.censored for cells in parsed], 1).reshape(arrays[name].shape)
+        return Block(np.arange(len(piece)), arrays, censored), faults
 
-def _find(columns: Columns, schema: Schema) -> dict[str, dict[Index, int]]:
-    headings = [split_heading(heading) for heading in columns.headings]
-    names = schema.match((name for name, _ in headings), columns.place)
-    found: dict[str, dict[Index, int]] = defaultdict(dict)
-    for k, (name, index) in enumerate(headings):
-        if name in names and found[names[name]].setdefault(index, k) != k:
-            raise SccnfError(f"{columns.place} has two columns `{columns.headings[k]}`")
-    for name in schema.required:
-        if name not in found:
-            wanted = f"`{name}`" + f", nor `{name}[{','.join('0' * schema.axes[name])}]`, ..." * bool(schema.axes[name])
-            shown = ", ".join(heading[:20] for heading in columns.headings[:8]) + ", ..." * (len(headings) > 8)
-            raise SccnfError(f"{columns.place} has no column {wanted}; its columns are {shown}")
-    return dict(found)
+    def _with_lists(self, piece: pa.Table, lines: Block, faults: dict[int, str]) -> list[Block]:
+        """Split the rows by the shapes of their lists."""
+        unnested = {}
+        for name, k in self._lists.items():
+            column, owners, heading = piece[str(k)].combine_chunks(), lines.rows, self._rows.headings[k]
+            shapes = np.zeros((len(piece), self._rows.depths[k]), np.int64)
+            for axis in shapes.T:
+                lengths = to_numpy(pc.list_value_length(column), np.int64)
+                axis[owners] = lengths
+                for row in np.unique(owners[lengths != axis[owners]]).tolist():
+                    faults.setdefault(row, f"{self._where(piece, row)}: the rows of `{heading}` differ in length")
+                    shapes[row, 0] = 0
+                column, owners = pc.list_flatten(column), owners.repeat(lengths)
+            cells = self._cells(name, column)
+            for at, text in cells.faults.items():
+                faults.setdefault(int(owners[at]), f"{self._where(piece, owners[at])}: {not_a_number(heading, text)}")
+            unnested[name] = shapes, owners.searchsorted(lines.rows), cells
 
+        kinds = np.unique(np.hstack([shapes for shapes, _, _ in unnested.values()]), axis=0, return_inverse=True)[1]
+        blocks, kinds = [], kinds.ravel()
+        for kind in range(kinds.max() + 1):
+            block = lines.take(np.flatnonzero(kinds == kind))
+            arrays, censored = dict(block.arrays), dict(block.censored)
+            for name, (shapes, starts, cells) in unnested.items():
+                shape = shapes[block.rows[0]].tolist()
+                places = (starts[block.rows, None] + np.arange(math.prod(shape))).reshape(len(block.rows), *shape)
+                arrays[name], censored[name] = cells.values[places], cells.censored[places]
+            blocks.append(Block(block.rows, arrays, censored))
+        return blocks
 
-def _shape(name: str, indexed: Mapping[Index, int], schema: Schema, place: str) -> Index:
-    """The shape that a name's columns fill in one row."""
-    counts = {len(index) for index in indexed}
-    if len(counts) > 1 or not counts <= {schema.axes[name], schema.axes[name] - 1}:
-        raise SccnfError(f"{place}: `{name}` has {schema.axes[name]} axes in the model, which its columns do not fit")
-    shape = tuple(max(axis) + 1 for axis in zip(*indexed, strict=True))
-    if math.prod(shape) != len(indexed):
-        searched = (np.unravel_index(k, shape) for k in range(len(indexed) + 1))
-        absent = next(index for index in searched if index not in indexed)
-        hint = ": indices start at 0" if not any(absent) else ""
-        raise SccnfError(f"{place} has no column `{element_name(name, absent)}`{hint}")
-    return shape
+    def _cells(self, name: str, column: pa.Array) -> Cells:
+        return labels_in(column) if name in self._schema.labels else numbers_in(column, self._decimal_comma)
 
-
-def _gather_lines(
-    lines: Block, ids: Sequence[str], by_line: set[str], line_faults: Mapping[int, str], where: Callable[[int], str]
-) -> Table:
-    """A long table: the lines of one id, wherever they stand, are one data set."""
-    numbers = {name: k for k, name in enumerate(dict.fromkeys(ids))}
-    owners = np.array([numbers[name] for name in ids])
-    faults = {int(owners[line]): fault for line, fault in sorted(line_faults.items(), reverse=True)}
-    counts, order = np.bincount(owners), np.argsort(owners, kind="stable")
-    starts, blocks = np.cumsum(counts) - counts, []
-    for count in np.unique(counts):
-        rows = np.flatnonzero(counts == count)
-        chosen = order[starts[rows, None] + np.arange(count)]
-        block = lines.take(chosen)
-        arrays, censored = dict(block.arrays), dict(block.censored)
-        for name in arrays.keys() - by_line:  # it repeats, or appears once
-            values = arrays[name]
-            first = (values == values).argmax(1)[:, None]
-            arrays[name] = np.take_along_axis(values, first, 1)[:, 0]
-            if name in censored:
-                censored[name] = np.take_along_axis(censored[name], first, 1)[:, 0]
-            for k, line, *_ in np.argwhere((values == values) & (values != arrays[name][:, None])):
-                faults.setdefault(int(rows[k]), f"{where(chosen[k, line])}: {name} changes within one data set")
-        blocks.append(Block(rows, arrays, censored))
-    return Table(list(numbers), blocks, faults, by_line=frozenset(by_line))
+    def _where(self, piece: pa.Table, row: int) -> str:
+        return self._rows.where(piece["line"][int(row)].as_py())

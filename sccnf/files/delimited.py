@@ -3,8 +3,10 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, TextIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,43 +14,57 @@ from numpy.typing import NDArray
 from sccnf.errors import SccnfError
 
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "<na>"})
+COMMENT_MARKS = ("# ", "sep=")
 NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 Row = tuple[int, list[str]]  # a line number and its cells
 
 
-def read_text(path: str | Path) -> str:
+@contextmanager
+def reading_text(path: str | Path) -> Iterator[TextIO]:
     try:
-        return Path(path).read_text(encoding="utf-8-sig")
+        with open(path, encoding="utf-8-sig") as file:
+            yield file
     except OSError as error:
         raise SccnfError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise SccnfError(f"{path} is not UTF-8 text: save it as UTF-8 (in Excel, CSV UTF-8)") from error
 
 
+def read_text(path: str | Path) -> str:
+    with reading_text(path) as file:
+        return file.read()
+
+
+def split_lines(lines: Iterable[str], separator: str) -> Any:
+    return csv.reader(map(str.strip, lines) if separator == " " else lines, delimiter=separator, skipinitialspace=True)
+
+
 def split_rows(text: str, separator: str, place: object) -> list[Row]:
     """The rows that hold anything but a comment or Excel's `sep=` hint."""
-    lines = map(str.strip, io.StringIO(text)) if separator == " " else io.StringIO(text)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    reader = split_lines(io.StringIO(text), separator)
     try:
         rows = [(reader.line_num, list(map(str.strip, cells))) for cells in reader]
     except csv.Error as error:
         raise SccnfError(f"{place}, line {reader.line_num}: this is not a table: {error}") from error
-    return [(line, cells) for line, cells in rows if any(cells) and not cells[0].startswith(("# ", "sep="))]
+    return [(line, cells) for line, cells in rows if any(cells) and not cells[0].startswith(COMMENT_MARKS)]
 
 
 def has_decimal_commas(columns: Iterable[Sequence[str]], separator: str, place: object) -> bool:
     """A comma marks decimals only where it does not separate cells, and cannot be marking thousands."""
-    if separator == ",":
-        return False
-    commas = [cell for column in columns for cell in column if "," in cell and NUMBER.fullmatch(cell.lstrip("<>= "))]
-    if commas and separator != ";" and all(map(_MAYBE_THOUSANDS.fullmatch, commas)):
+    doubtful = None
+    for cell in (cell for column in (columns if separator != "," else ()) for cell in column):
+        if "," in cell and NUMBER.fullmatch(cell.lstrip("<>=≤≥\N{MINUS SIGN} ")):
+            if separator == ";" or not _MAYBE_THOUSANDS.fullmatch(cell):
+                return True
+            doubtful = doubtful or cell
+    if doubtful:
         raise SccnfError(
-            f"{place}: the comma in `{commas[0]}` may mark decimals or thousands: "
+            f"{place}: the comma in `{doubtful}` may mark decimals or thousands: "
             "write numbers with a decimal point and no grouping"
         )
-    return bool(commas)
+    return False
 
 
 def parse_numbers(cells: Sequence[str], decimal_comma: bool) -> NDArray[np.float64]:

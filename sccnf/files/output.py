@@ -1,100 +1,186 @@
-"""Writing summaries, simulated tables and draws."""
+"""Writing summaries and simulated tables."""
 
-import csv
-import io
 import json
-import math
+import sys
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import IO, TYPE_CHECKING, Any, BinaryIO, TextIO
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from sccnf.compiler.program import element_name
 from sccnf.errors import SccnfError
-from sccnf.files.atomic import replacing
+from sccnf.files.arrow import from_numpy, from_texts, is_text, matches, text_scalar, to_numpy
+from sccnf.files.atomic import blaming, replacing
 from sccnf.files.table import Array
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_ROWS_AT_ONCE = 4096
-_FORMULA_MARKS = ("=", "+", "-", "@", "\t", "\r")
+Write = Callable[[Mapping[str, Array]], None]
+
+_CELLS_AT_ONCE = 2**18
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".txt": ",", "": ","}
+_FORMULA = r"^[=+\-@\t\r]"
+_SIGNED_NUMBER = r"^[-+](\d+\.?\d*|\.\d+)$"
 
 
 def check_format(path: str | Path | None, what: str, *others: str, text: bool = True) -> None:
-    known = [*([".csv", ".tsv"] if text else []), *others]
-    if path is not None and Path(path).suffix.lower() not in [*(_SEPARATORS if text else []), *others]:
+    """With ``text``, the formats of `writing_table` are known besides the ``others``."""
+    known = [*([".csv", ".tsv", ".parquet"] if text else []), *others]
+    if path is not None and Path(path).suffix.lower() not in [*(_SEPARATORS if text else []), *known]:
         raise SccnfError(f"cannot write {what} to {path}: name a {' or '.join(known)} file")
 
 
-def write_rows(stream: TextIO, columns: Mapping[str, Array], separator: str = ",") -> None:
-    """Numbers keep every digit and NaN is blank. Text that a spreadsheet would run gets a leading quote."""
-    writer = csv.writer(stream, delimiter=separator, lineterminator="\n")
-    writer.writerow(map(_inert, columns))
-    for start in range(0, len(next(iter(columns.values()))), _ROWS_AT_ONCE):
-        writer.writerows(
-            zip(*(_cells(column[start : start + _ROWS_AT_ONCE]) for column in columns.values()), strict=True)
-        )
+@contextmanager
+def writing_table(path: str | Path | None) -> Iterator[Write]:
+    """Yields a function to call with each piece's columns. Without a path, CSV goes to standard output.
 
-
-def write_columns(path: str | Path, columns: Mapping[str, Array]) -> None:
+    A column holds floats, with NaN for a blank; integers; text; or booleans, as a masked array if some are missing.
+    """
     check_format(path, "a table")
-    with replacing(path) as file:
-        stream = io.TextIOWrapper(file, encoding="utf-8", errors="replace", newline="")
-        write_rows(stream, columns, _SEPARATORS[Path(path).suffix.lower()])
-        stream.detach()
+    add: Callable[[pa.Table], None]
+    with ExitStack() as stack:
+        if path is None:
+            add = _Delimited(lambda data: sys.stdout.write(data.decode()), ",").add
+        elif (suffix := Path(path).suffix.lower()) == ".parquet":
+            add = stack.enter_context(writing_parquet(stack.enter_context(replacing(path))))
+        else:
+            add = _Delimited(stack.enter_context(replacing(path)).write, _SEPARATORS[suffix]).add
+
+        def write(columns: Mapping[str, Array]) -> None:
+            with blaming(path or "the standard output"):
+                add(pa.Table.from_arrays(list(map(to_column, columns.values())), list(columns)))
+                if path is None:
+                    sys.stdout.flush()
+
+        yield write
+
+
+@contextmanager
+def writing_parquet(stream: BinaryIO) -> Iterator[Callable[[pa.Table], None]]:
+    import pyarrow.parquet as pq
+
+    writer: Any = None
+
+    def add(table: pa.Table) -> None:
+        nonlocal writer
+        if writer is None:
+            repetitive = [field.name for field in table.schema if not pa.types.is_floating(field.type)]
+            writer = pq.ParquetWriter(stream, table.schema, use_dictionary=repetitive, write_statistics=repetitive)
+        writer.write_table(table)
+
+    try:
+        yield add
+    except BaseException:
+        if writer is not None:
+            with suppress(OSError, pa.ArrowException):
+                writer.close()
+            writer.is_open = False  # or it tries again when it is collected
+        raise
+    if writer is None:
+        add(pa.table({}))
+    try:
+        writer.close()
+    finally:
+        writer.is_open = False
+
+
+def to_column(values: Array) -> pa.Array:
+    if values.dtype.kind in "OU":
+        return from_texts(values.tolist())
+    missing = np.isnan(values) if values.dtype.kind == "f" else np.ma.getmaskarray(values)
+    return from_numpy(np.ma.getdata(values), missing if missing.any() else None)
+
+
+def write_columns(path: str | Path | None, columns: Mapping[str, Array]) -> None:
+    with writing_table(path) as write:
+        write(columns)
+
+
+def write_rows(stream: TextIO, columns: Mapping[str, Array]) -> None:
+    write_columns(None, columns)
 
 
 def frame_columns(frame: "pd.DataFrame") -> dict[str, Array]:
-    return {
-        str(name): x.to_numpy() if x.dtype == np.float64 else x.to_numpy(object, na_value="")
-        for name, x in frame.items()
-    }
+    def column(x: "pd.Series[Any]") -> Array:
+        if x.dtype == "boolean":
+            return np.ma.array(x.to_numpy(bool, na_value=False), mask=x.isna().to_numpy())
+        return x.to_numpy() if x.dtype == np.float64 else x.to_numpy(object, na_value="")
+
+    return {str(name): column(x) for name, x in frame.items()}
 
 
-def wide_columns(arrays: Mapping[str, Array]) -> dict[str, Array]:
-    """One row for each data set, with an id and a column for each element."""
-    columns = {"id": np.arange(len(next(iter(arrays.values()))))}
-    for name, array in arrays.items():
-        for index in np.ndindex(array.shape[1:]):
-            columns[element_name(name, index)] = array[(slice(None), *index)]
-    return columns
-
-
-def write_arrays(path: str | Path, arrays: Mapping[str, Array]) -> None:
-    """Data sets as npz, a JSON list or a wide table, by the file's suffix."""
-    if Path(path).suffix.lower() == ".npz":
+def write_arrays(
+    path: str | Path | None, arrays: Mapping[str, Array], axes: Mapping[str, Sequence[Sequence[object]]] | None = None
+) -> None:
+    """Data sets as npz, a JSON list or a wide table, by the file's suffix. ``axes`` may label a table's elements."""
+    if path is not None and Path(path).suffix.lower() == ".npz":
         write_npz(path, arrays)
-    elif Path(path).suffix.lower() == ".json":
-        lists = {name: np.where(np.isnan(x), None, x).tolist() for name, x in arrays.items()}  # type: ignore[call-overload]
+    elif path is not None and Path(path).suffix.lower() == ".json":
+        lists = {
+            name: np.where(x == "" if x.dtype.kind == "U" else np.isnan(x), None, x).tolist()  # type: ignore[call-overload]
+            for name, x in arrays.items()
+        }
         objects = [json.dumps(dict(zip(lists, row, strict=True))) for row in zip(*lists.values(), strict=True)]
         with replacing(path) as file:
             file.write(("[\n" + ",\n".join(objects) + "\n]\n").encode())
     else:
-        write_columns(path, wide_columns(arrays))
+        columns = {"id": np.arange(len(next(iter(arrays.values())))).astype(str)}
+        for name, array in arrays.items():
+            columns |= element_columns(name, array, (axes or {}).get(name, list(map(range, array.shape[1:]))))
+        write_columns(path, columns)
+
+
+def element_columns(name: str, array: Array, axes: Sequence[Sequence[object]]) -> dict[str, Array]:
+    """A column for each element of an array shaped (rows, ...)."""
+    names = [element_name(name, index) for index in product(*axes)]
+    return dict(zip(names, array.reshape(len(array), len(names)).T, strict=True))
 
 
 def write_npz(path: str | Path, arrays: Mapping[str, Array]) -> None:
     """Not by `np.savez`, which would take an array named `file` for its own parameter."""
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
-            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+            with npz_member(archive, name) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
 
-def _cells(column: Array) -> Sequence[Any]:
-    if column.dtype.kind != "f":
-        return [_inert(cell) if isinstance(cell, str) else cell for cell in column.tolist()]
-    if (is_whole := (column == np.floor(column)) & (np.abs(column) < 2**53)).any() and (
-        is_whole | np.isnan(column)
-    ).all():
-        return ["" if math.isnan(x) else int(x) for x in column.tolist()]
-    return ["" if math.isnan(x) else x for x in column.tolist()] if np.isnan(column).any() else column.tolist()
+def npz_member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
+    return archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True)
 
 
-def _inert(text: str) -> str:
-    is_number = text[1:].replace(".", "", 1).isdecimal() and text[0] in "+-"
-    return f"'{text}" if text.startswith(_FORMULA_MARKS) and not is_number else text
+class _Delimited:
+    """Numbers keep every digit. Arrow's own writer would put quotes around all text, and not disarm formulas."""
+
+    def __init__(self, write: Callable[[bytes], object], separator: str) -> None:
+        self._write, self._separator, self._has_header = write, separator, False
+
+    def add(self, table: pa.Table) -> None:
+        if not self._has_header:
+            self._has_header, names = True, self._cells(from_texts(table.column_names))
+            self._write(f"{self._separator.join(names.to_pylist())}\n".encode())
+        for batch in table.to_batches(max(1, _CELLS_AT_ONCE // table.num_columns)):
+            columns = map(self._cells, batch.columns)
+            lines = pc.binary_join_element_wise(*columns, text_scalar(self._separator), null_handling="replace")
+            self._write("\n".join([*lines.to_pylist(), ""]).encode())
+
+    def _cells(self, column: pa.Array) -> pa.Array:
+        if pa.types.is_boolean(column.type):
+            return pc.ascii_capitalize(column.cast(pa.string()))
+        if is_text(column):
+            if (is_formula := matches(column, _FORMULA)).any():
+                inert = pc.replace_substring_regex(column, "(?s)^.", r"'\0")
+                column = pc.if_else(from_numpy(is_formula & ~matches(column, _SIGNED_NUMBER)), inert, column)
+            if (needs_quotes := matches(column, f'["\r\n{self._separator}]')).any():
+                quoted = pc.replace_substring_regex(pc.replace_substring(column, '"', '""'), "(?s).+", r'"\0"')
+                column = pc.if_else(from_numpy(needs_quotes), quoted, column)
+            return column
+        values = to_numpy(column, np.float64)
+        is_whole = (values == np.floor(values)).all() and (np.abs(values) < 2**53).all()
+        return (column.cast(pa.int64()) if is_whole else column).cast(pa.string())

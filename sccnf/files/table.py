@@ -1,6 +1,7 @@
 """Data sets as named arrays, whatever file they came from."""
 
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 from sccnf.errors import SccnfError
 
 Array = NDArray[Any]
+Headings = Mapping[str, str | Sequence[str]]  # for a name of the model, or `id`, what the user's table calls it
+UNLIMITED = sys.maxsize  # as the size of a piece
 
 
 @dataclass(frozen=True)
@@ -21,12 +24,14 @@ class Schema:
         required: The names that must be there. The others are sizes and constants, which only have to agree.
         labels: The names whose values are text.
         taken: The model's other names. A column spelled exactly so is never taken for another in other case.
+        columns: The table's own headings, where they are not the model's names.
     """
 
     axes: Mapping[str, int]
     required: tuple[str, ...]
     labels: frozenset[str] = frozenset()
     taken: frozenset[str] = frozenset()
+    columns: Headings = field(default_factory=dict)
 
     def match(self, given: Iterable[str], place: object) -> dict[str, str]:
         """The model's name for each given one that it uses, and `id` for the id. Exact letter case wins."""

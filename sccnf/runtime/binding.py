@@ -1,7 +1,7 @@
 """Binding a user's arrays to a model: sizes, groups, shapes and supports."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,8 +14,8 @@ from sccnf.compiler.graph import Numbering
 from sccnf.compiler.program import Extent, Shape, Site, element_name
 from sccnf.compiler.sizes import array_shapes
 from sccnf.errors import SccnfError
-from sccnf.files.data import Data, read_table
-from sccnf.files.table import Array, Block
+from sccnf.files.data import Data, read_pieces
+from sccnf.files.table import UNLIMITED, Array, Block, Headings, Table
 from sccnf.runtime.extents import Extents, Labels
 from sccnf.runtime.instance import Instance
 from sccnf.runtime.model import Runtime
@@ -47,12 +47,21 @@ class Binder(Extents):
         super().__init__(runtime.compilation)
         self.runtime = runtime
 
-    def bind(self, data: Data, designs_only: bool = False) -> DataSets:
-        """With ``designs_only``, the observations may be absent."""
+    def bind(self, data: Data, designs_only: bool = False, columns: Headings | None = None) -> DataSets:
+        """The whole table. With ``designs_only``, the observations may be absent."""
+        (whole,) = self.pieces(data, UNLIMITED, designs_only, columns)
+        return whole
+
+    def pieces(
+        self, data: Data, size: int, designs_only: bool = False, columns: Headings | None = None
+    ) -> Iterator[DataSets]:
+        """Consecutive pieces of ``size`` data sets, the last fewer, each with its rows numbered from 0."""
         schema = self.schema("input") if designs_only else self.schema("input", "observed")
         if not schema.required and not designs_only:
             raise SccnfError("the model observes nothing: write `observe` before each statement about data")
-        table = read_table(data, schema)
+        return map(self._bound, read_pieces(data, schema, size, columns))
+
+    def _bound(self, table: Table) -> DataSets:
         faults, groups = dict(table.faults), []
         for block, extent, labels in self.split(table, faults):
             try:
@@ -117,10 +126,14 @@ def flatten(numbering: Numbering, arrays: Mapping[str, Tensor], sets: int) -> Te
 
 
 def _merged(groups: Sequence[Group]) -> list[Group]:
+    """In the order of the table, so that its layout has no bearing on the results."""
     alike: dict[object, list[Group]] = defaultdict(list)
-    for group in groups:
-        alike[group.extent, tuple(group.labels.items()), group.is_observed].append(group)
-    return [
-        replace(parts[0], rows=np.concatenate([x.rows for x in parts]), data=torch.cat([x.data for x in parts], 1))
-        for parts in alike.values()
-    ]
+    for group in sorted(groups, key=lambda group: group.rows[0]):
+        alike[group.extent, tuple(sorted(group.labels.items())), group.is_observed].append(group)
+    return [parts[0] if len(parts) == 1 else _joined(parts) for parts in alike.values()]
+
+
+def _joined(parts: Sequence[Group]) -> Group:
+    rows = np.concatenate([x.rows for x in parts])
+    order = rows.argsort()
+    return replace(parts[0], rows=rows[order], data=torch.cat([x.data for x in parts], 1)[:, order])

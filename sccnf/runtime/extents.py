@@ -11,11 +11,12 @@ from sccnf.compiler.driver import Compilation
 from sccnf.compiler.program import Extent
 from sccnf.compiler.sizes import array_shapes, find_lengths, free_sizes
 from sccnf.errors import SccnfError
-from sccnf.files.data import Data, read_table
+from sccnf.files.data import Data, read_pieces
 from sccnf.files.delimited import parse_numbers
-from sccnf.files.table import Array, Block, Schema, Table
+from sccnf.files.table import Array, Block, Headings, Schema, Table
 
 Labels = Mapping[str, tuple[str, ...]]  # for a size that counts groups, their names
+_FIRST_PIECE = 1024
 
 
 class Extents:
@@ -33,12 +34,14 @@ class Extents:
         axes |= {name: value.ndim for name, value in program.constants.items()} | dict.fromkeys(program.sizes, 0)
         return Schema(axes, required, frozenset(self.labelled), frozenset(program.variables))
 
-    def first_in(self, data: Data) -> Extent:
-        table = read_table(data, self.schema("input"))
-        faults = dict(table.faults)
-        if found := [(block.rows[0], extent) for block, extent, _ in self.split(table, faults)]:
-            return min(found, key=lambda pair: pair[0])[1]
-        raise SccnfError(f"no data set is valid; in the first, {faults[min(faults)]}")
+    def first_in(self, data: Data, columns: Headings | None = None) -> Extent:
+        reason = ""
+        for table in read_pieces(data, self.schema("input"), _FIRST_PIECE, columns):
+            faults = dict(table.faults)
+            if found := [(block.rows[0], extent) for block, extent, _ in self.split(table, faults)]:
+                return min(found, key=lambda pair: pair[0])[1]
+            reason = reason or faults[0]
+        raise SccnfError(f"no data set is valid; in the first, {reason}")
 
     def split(self, table: Table, faults: dict[int, str]) -> Iterator[tuple[Block, Extent, Labels]]:
         """Blocks of one extent each. Data sets that have none are added to ``faults``."""

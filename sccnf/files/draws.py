@@ -1,0 +1,129 @@
+"""Writing draws piece by piece, as npz, Parquet or netCDF."""
+
+import json
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import IO, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+
+from sccnf.errors import SccnfError
+from sccnf.files.arrow import from_numpy, from_texts
+from sccnf.files.atomic import blaming, is_stream, replacing
+from sccnf.files.layout import Arrays, Axis, Layout, Piece
+from sccnf.files.output import check_format, element_columns, npz_member, to_column, writing_parquet
+
+__all__ = ["Axis", "Layout", "check_draws_format", "writing_draws"]
+
+Write = Callable[[Sequence[str], Arrays, Arrays, Arrays, Arrays], None]
+Add = Callable[[Piece], None]
+
+_COPIED_AT_ONCE = 2**20  # bytes
+_ROW_GROUP = 2**22  # numbers
+
+
+def check_draws_format(path: str | Path | None) -> None:
+    check_format(path, "draws", ".npz", ".parquet", ".nc", text=False)
+
+
+@contextmanager
+def writing_draws(path: str | Path, layout: Layout) -> Iterator[Write]:
+    """Yields ``write(ids, draws, predictive, observed, checks)``, to call for each piece with the same names.
+
+    Only netCDF has a place for ``observed`` and ``checks``, whose columns are as `writing_table` takes them.
+    """
+    check_draws_format(path)
+    suffix, written = Path(path).suffix.lower(), 0
+    with replacing(path) as stream, ExitStack() as stack:
+        if suffix == ".npz":
+            add = stack.enter_context(_npz(stream, layout, None if is_stream(path) else Path(path).resolve().parent))
+        elif suffix == ".parquet":
+            add = stack.enter_context(_parquet(stream, layout))
+        else:
+            from sccnf.files.netcdf import writing_netcdf
+
+            add = stack.enter_context(writing_netcdf(stream, layout))
+
+        def write(ids: Sequence[str], draws: Arrays, predictive: Arrays, observed: Arrays, checks: Arrays) -> None:
+            nonlocal written
+            if (written := written + len(ids)) <= layout.sets:
+                with blaming(path):
+                    add(Piece(ids, draws, predictive, observed, checks))
+
+        yield write
+        if written != layout.sets:
+            raise SccnfError(f"cannot write {path}: {written:,} data sets came, not {layout.sets:,}: the data changed")
+
+
+def _members(piece: Piece, layout: Layout, reserved: Sequence[str]) -> Iterator[tuple[str, str, np.ndarray]]:
+    """The name in the file, the name in the model, and the draws."""
+    yield from ((layout.stored_name(name, reserved), name, x) for name, x in piece.draws.items())
+    yield from ((f"predictive.{name}", name, x) for name, x in piece.predictive.items())
+
+
+@contextmanager
+def _npz(stream: BinaryIO, layout: Layout, folder: Path | None) -> Iterator[Add]:
+    """A zip file takes its members one after another, so each waits in a nameless file beside it."""
+    spills: dict[str, IO[bytes]] = {}
+    longest = 1
+
+    def spill(name: str, dtype: np.dtype | None = None, shape: tuple[int, ...] = ()) -> IO[bytes]:
+        if name not in spills:
+            spills[name] = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+            if dtype is not None:
+                _write_header(spills[name], dtype, shape)
+        return spills[name]
+
+    def add(piece: Piece) -> None:
+        nonlocal longest
+        longest = max(longest, max(map(len, piece.ids), default=0))
+        spill("id").write(json.dumps(list(piece.ids)).encode() + b"\n")
+        for stored, _, x in _members(piece, layout, ["id"]):
+            spill(stored, x.dtype, (layout.sets, *x.shape[1:])).write(x.ravel().data)
+
+    try:
+        yield add
+        with zipfile.ZipFile(stream, "w") as archive:
+            for name, file in spills.items():
+                with file, npz_member(archive, name) as member:
+                    file.seek(0)
+                    if name == "id":
+                        _write_header(member, text := np.dtype(f"U{longest}"), (layout.sets,))
+                        member.writelines(np.array(json.loads(line), text).tobytes() for line in file)
+                    else:
+                        shutil.copyfileobj(file, member, _COPIED_AT_ONCE)
+            groups = {x.size: x.labels for axes in layout.axes.values() for x in axes if not isinstance(x.labels, int)}
+            for size in filter(None, groups):
+                with npz_member(archive, f"labels.{size}") as member:
+                    np.lib.format.write_array(member, np.array(groups[size], str))
+    finally:
+        for file in spills.values():
+            with suppress(OSError):
+                file.close()
+
+
+def _write_header(file: IO[bytes], dtype: np.dtype, shape: tuple[int, ...]) -> None:
+    np.lib.format.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
+
+
+@contextmanager
+def _parquet(stream: BinaryIO, layout: Layout) -> Iterator[Add]:
+    with writing_parquet(stream) as add_table:
+
+        def add(piece: Piece) -> None:
+            members, count = list(_members(piece, layout, ["id", "draw"])), len(piece.ids)
+            step = max(1, _ROW_GROUP * count // max(1, sum(x.size for _, _, x in members)))
+            for rows in (slice(start, start + step) for start in range(0, count, step)):
+                owners, draws = np.indices((len(ids := piece.ids[rows]), layout.draws)).reshape(2, -1)
+                columns = {"id": from_texts(ids).take(from_numpy(owners)), "draw": from_numpy(draws)}
+                for stored, name, x in members:
+                    flat, axes = x[rows].reshape(len(owners), *x.shape[2:]), [axis.ticks for axis in layout.axes[name]]
+                    columns |= {key: to_column(own) for key, own in element_columns(stored, flat, axes).items()}
+                add_table(pa.Table.from_arrays(list(columns.values()), list(columns)))
+
+        yield add

@@ -1,0 +1,111 @@
+"""Tables whose columns have types, as rows: Parquet files and DataFrames."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sccnf.errors import SccnfError
+from sccnf.files.arrow import from_numpy, from_texts, list_depth
+from sccnf.files.cells import as_text
+from sccnf.files.rows import CELLS_AT_ONCE, Rows, as_batch
+
+_BUFFER_BYTES = 2**16  # without one, a column of a row group is read whole
+_LIST_LENGTH = 32  # a guess, to size the batches
+
+
+def parquet_rows(path: Path) -> Rows:
+    with _opened(path) as file:
+        schema = file.schema_arrow
+        names = schema.names
+        if len(set(names)) < len(names):
+            raise SccnfError(f"{path} has two columns `{next(x for x in names if names.count(x) > 1)}`")
+        # pandas stores an index that counts in steps as a description only.
+        indices = (schema.pandas_metadata or {}).get("index_columns", [])
+        ranges = [x for x in indices if isinstance(x, dict) and x["name"] not in (None, *names)]
+    depths = {k: depth for k, kind in enumerate(schema.types) if (depth := list_depth(kind))}
+
+    def batches(chosen: Sequence[int]) -> Iterator[pa.Table]:
+        stored, start = [k for k in chosen if k < len(schema)], 0
+        step = max(64, CELLS_AT_ONCE // max(1, sum(_LIST_LENGTH ** depths.get(k, 0) for k in stored)))
+        with _opened(path) as file:
+            for batch in file.iter_batches(step, columns=[names[k] for k in stored], use_threads=False):
+                lines, start = np.arange(start, start + len(batch)), start + len(batch)
+                cells = {k: _plain(batch[names[k]]) for k in stored}
+                for k, index in enumerate(ranges, len(schema)):
+                    cells[k] = from_numpy(index["start"] + index["step"] * lines)
+                yield as_batch({k: cells[k] for k in chosen}, lines)
+
+    headings = [*map(as_text, names), *(as_text(index["name"]) for index in ranges)]
+    return Rows(str(path), headings, batches, "row {}".format, depths=depths)
+
+
+def frame_rows(frame: Any) -> Rows:
+    import pandas as pd
+
+    if not isinstance(frame, pd.DataFrame):
+        raise SccnfError(f"data must be a path, a DataFrame, a dict or a list of dicts, not a {type(frame).__name__}")
+    if frame.empty:
+        raise SccnfError("the DataFrame is empty")
+    levels = [k for k, name in enumerate(frame.index.names) if name is not None and name not in frame.columns]
+    headings = [as_text(name) for name in (*(frame.index.names[k] for k in levels), *frame.columns)]
+    depths = {k: depth for k, (_, x) in enumerate(frame.items(), len(levels)) if (depth := _cell_depth(x))}
+
+    def column(part: Any, k: int) -> pa.Array:
+        values = part.index.get_level_values(levels[k]) if k < len(levels) else part.iloc[:, k - len(levels)]
+        try:
+            if k in depths:
+                cells = [x.tolist() if isinstance(x, np.ndarray) and x.ndim > 1 else x for x in values]
+                return pa.array(cells, from_pandas=True)
+            return _plain(pa.array(values, pa.string() if values.dtype == object else None, from_pandas=True))
+        except (pa.ArrowException, TypeError, ValueError) as error:
+            if k in depths:
+                raise SccnfError(f"the DataFrame: `{headings[k]}` must hold lists of numbers: {error}") from error
+            return from_texts(list(map(as_text, np.where(pd.isna(values), None, np.asarray(values, object)))))  # type: ignore[call-overload]
+
+    def batches(chosen: Sequence[int]) -> Iterator[pa.Table]:
+        step = max(64, CELLS_AT_ONCE // len(chosen))
+        for start in range(0, len(frame), step):
+            part = frame.iloc[start : start + step]
+            yield as_batch({k: column(part, k) for k in chosen}, np.arange(start, start + len(part)))
+
+    return Rows("the DataFrame", headings, batches, lambda line: f"row {frame.index[line]}", depths=depths)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[pq.ParquetFile]:
+    try:
+        with pq.ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
+            yield file
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise SccnfError(f"{path} is not a Parquet file, or is damaged or cut short: {error}") from error
+
+
+def _plain(column: Any) -> pa.Array:
+    """Without dictionaries, which differ from batch to batch, and with text for what is no number, date or list."""
+    column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+    kind = column.type
+    if list_depth(kind) or (pa.types.is_primitive(kind) and not pa.types.is_duration(kind)):
+        return column.cast(pa.float64()) if pa.types.is_floating(kind) else column
+    if not isinstance(kind, pa.BaseExtensionType) and not pa.types.is_duration(kind):
+        try:
+            return column.cast(pa.string())
+        except pa.ArrowException:
+            pass
+    return from_texts(list(map(as_text, column.to_pylist())))
+
+
+def _cell_depth(column: Any) -> int:
+    """How deeply the lists in a column nest, judged by its first cell that holds anything."""
+    if (kind := getattr(column.dtype, "pyarrow_dtype", None)) is not None:
+        return list_depth(kind)
+    cells = column if column.dtype == object else ()
+    cell, depth = next((x for x in cells if x is not None and not isinstance(x, float)), None), 0
+    while isinstance(cell, list | tuple | np.ndarray) and np.iterable(cell):
+        cell, depth = next(iter(cell), None), depth + 1
+    return depth

@@ -1,0 +1,158 @@
+"""A table comes in the same pieces whatever its format, layout or untidiness."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import sccnf
+from sccnf.files import frames, regroup, text
+from sccnf.files.data import read_pieces
+from sccnf.files.register import Register
+from sccnf.files.table import Schema
+
+MODEL = """size N
+input dose
+mu ~ Normal(0, 1)
+for i in range(N) { input time[i]; observe y[i] ~ Normal(mu * dose * time[i], 1) }"""
+SCHEMA = Schema({"dose": 0, "time": 1, "y": 1}, ("dose", "time", "y"))
+SETS, LONGEST = 230, 4
+
+
+@pytest.fixture(scope="module")
+def binder():
+    return sccnf.compile_source(MODEL)._binder("cpu")
+
+
+@pytest.fixture(autouse=True)
+def small_batches(monkeypatch):
+    monkeypatch.setattr(text, "_CHARACTERS_AT_ONCE", 700)
+    monkeypatch.setattr(frames, "CELLS_AT_ONCE", 1)
+    monkeypatch.setattr(regroup, "_ROWS_TO_SORT", 90)
+    monkeypatch.setattr(regroup, "_SPILL_IN_MEMORY", 5000)
+
+
+def make_study():
+    rng, study = np.random.default_rng(0), []
+    for name in rng.permutation(SETS):
+        time, y = rng.normal(size=(2, rng.integers(1, LONGEST + 1))).round(6).tolist()
+        y = [None if rng.random() < 0.1 else x for x in y]
+        study.append({"id": f"{name:03}", "dose": int(rng.integers(1, 9)), "time": time, "y": y})
+    return study
+
+
+STUDY = make_study()
+LISTS = pd.DataFrame(STUDY)
+LONG = LISTS.explode(["time", "y"]).astype({"time": float, "y": float})
+SCATTERED = LONG.iloc[np.argsort(LONG.groupby("id").cumcount().to_numpy(), kind="stable")]
+ARRAYS = {"id": np.array(LISTS["id"], str), "dose": LISTS["dose"].to_numpy()} | {
+    name: np.array([x + [None] * (LONGEST - len(x)) for x in LISTS[name]], float) for name in ("time", "y")
+}
+WIDE = LISTS[["id", "dose"]].assign(**{f"{x}[{k}]": ARRAYS[x][:, k] for x in ("time", "y") for k in range(LONGEST)})
+
+
+def untidy(frame, path):
+    """Here and there, so that some stretches of the file are regular and some are not."""
+    header, *lines = frame.assign(note="").to_csv(sep=";", decimal=",", index=False).splitlines()
+    marks = ["\n", '"two\nlines; really"', "\n# checked", f"\n{header}", "\n;;", ";;", *[""] * 70]
+    path.write_text("\n".join(["My study", header, *(x + marks[k % len(marks)] for k, x in enumerate(lines))]))
+
+
+FILES = {
+    "a.csv": lambda frame, path: frame.to_csv(path),
+    "quoted.tsv": lambda frame, path: frame.to_csv(path, sep="\t", index=False, na_rep="NA", quoting=2),
+    "untidy.csv": untidy,
+    "a.parquet": lambda frame, path: (
+        frame.astype({"id": "category"}).set_index("id").to_parquet(path, row_group_size=99)
+    ),
+    "a.xlsx": lambda frame, path: frame.to_excel(path, startrow=2, startcol=1),
+}
+OTHERS = {
+    "a.json": lambda path: path.write_text(json.dumps(STUDY)),
+    "a.npz": lambda path: np.savez(path, **ARRAYS, unused=np.array([None])),
+    "fortran.npz": lambda path: np.savez_compressed(path, **{k: np.asfortranarray(x) for k, x in ARRAYS.items()}),
+    "lists.parquet": lambda path: pq.write_table(pa.Table.from_pylist(STUDY), path),
+}
+
+
+def assert_is_the_study(binder, data, size=50):
+    pieces = list(binder.pieces(data, size))
+    assert len(pieces) == -(-SETS // size)
+    for start, piece in zip(range(0, SETS, size), pieces, strict=True):
+        own = STUDY[start : start + size]
+        assert piece.ids == [x["id"] for x in own] and not piece.faults
+        sizes = list(dict.fromkeys(len(x["y"]) for x in own))
+        for group, n in zip(piece.groups, sizes, strict=True):
+            assert group.rows.tolist() == [k for k, x in enumerate(own) if len(x["y"]) == n]
+            expected = [[own[k]["dose"], *own[k]["time"], *own[k]["y"]] for k in group.rows]
+            np.testing.assert_array_equal(group.data.T, np.array(expected, float))
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("frame", [WIDE, LONG, SCATTERED], ids=["wide", "long", "scattered"])
+def test_tables_come_in_the_same_pieces(binder, tmp_path, frame, name):
+    FILES[name](frame, tmp_path / name)
+    assert_is_the_study(binder, tmp_path / name)
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_files_come_in_the_same_pieces(binder, tmp_path, name):
+    OTHERS[name](tmp_path / name)
+    assert_is_the_study(binder, tmp_path / name)
+
+
+@pytest.mark.parametrize("size", [23, 1000])
+def test_objects_in_memory_come_in_the_same_pieces(binder, size):
+    as_lists = {name: x.tolist() for name, x in ARRAYS.items()}
+    for data in (STUDY, ARRAYS, as_lists, LISTS, WIDE, SCATTERED, LONG.astype(object), LONG.convert_dtypes()):
+        assert_is_the_study(binder, data, size)
+
+
+def test_default_ids_count_through_the_whole_table():
+    objects = [{name: x[name] for name in SCHEMA.required} for x in STUDY]
+    for data in (WIDE.drop(columns="id"), {name: ARRAYS[name] for name in SCHEMA.required}, objects):
+        assert [x for table in read_pieces(data, SCHEMA, 100) for x in table.ids] == list(map(str, range(SETS)))
+
+
+def test_a_fault_keeps_its_line_and_its_row_in_a_later_piece(tmp_path):
+    untidy(SCATTERED, path := tmp_path / "a.csv")
+    before = path.read_text()
+    path.write_text(f"{before}\n{STUDY[107]['id']};;1;oops;\n")
+    line = before.count("\n") + 2
+    faults = [table.faults for table in read_pieces(path, SCHEMA, 100)]
+    assert faults == [{}, {7: f"line {line}: y is `oops`, which is not a number"}, {}]
+
+
+def test_a_decimal_comma_far_down_holds_for_the_first_piece(tmp_path):
+    (path := tmp_path / "a.csv").write_text("dose;time[0];y[0]\n1.250;1;1\n" + "1;1;1\n" * 500 + "1;1;0,5\n")
+    assert "`1.250`" in next(read_pieces(path, SCHEMA, 10)).faults[0]
+
+
+def test_a_register_numbers_ids_as_a_dict_does():
+    rng, register, numbers = np.random.default_rng(0), Register(), {}
+    for _ in range(60):
+        ids = list(map(str, rng.choice(3000, rng.integers(0, 200), replace=False)))
+        assert register.number(ids).tolist() == [numbers.setdefault(x, len(numbers)) for x in ids]
+
+
+def test_reading_and_writing_files_loads_neither_pandas_nor_torch(tmp_path):
+    for name, save in FILES.items():
+        save(SCATTERED, tmp_path / name)
+    for name, save in OTHERS.items():
+        save(tmp_path / name)
+    script = f"""
+import sys, numpy as np
+from sccnf.files.data import read_pieces, Schema
+from sccnf.files.output import write_columns
+for name in sys.argv[1:]:
+    list(read_pieces(name, Schema({SCHEMA.axes}, {SCHEMA.required}), 50))
+for name in ("out.csv", "out.parquet"):
+    write_columns(name, dict(id=np.array(["=a,"], object), x=np.array([np.nan]), flag=np.array([True])))
+assert not sys.modules.keys() & ["pandas", "torch"]
+"""
+    subprocess.run([sys.executable, "-c", script, *FILES, *OTHERS], cwd=tmp_path, check=True)
