@@ -50,6 +50,10 @@ class Posterior(nn.Module):
         self.drive = MaskedLayer(len(layout.families), self.encoder.outputs, self.flow.drive_channels, None, gain=gain)
         self.to(runtime.device)
 
+    @property
+    def ignores_blank_rows(self) -> bool:
+        return all(pool.is_exchangeable and pool.values for pool in self.layout.pools.values())
+
     def board(self, extent: Extent) -> Board:
         instance = self.runtime.at(extent)
         return instance.store.once(self.layout, lambda: Board(instance, self.layout))
@@ -83,7 +87,7 @@ class Posterior(nn.Module):
         )
 
     def to_noise(self, u: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-        return self._through(self.flow.to_noise, u, context, 0 if torch.is_grad_enabled() else len(u))
+        return self._through(self.flow.to_noise, u, context, 1 if torch.is_grad_enabled() else len(u))
 
     def _through(
         self, function: Callable[[Tensor, Context], tuple[Tensor, Tensor]], x: Tensor, context: Context, moving: int
@@ -91,7 +95,7 @@ class Posterior(nn.Module):
         """``moving`` is the most nodes that the function handles at once."""
         if not len(x):
             return x, x.sum(0)
-        moved, log_det = in_pieces(lambda piece: function(piece, context), x, (2 + 2 * moving) * self.settings.channels)
+        moved, log_det = in_pieces(lambda piece: function(piece, context), x, (1 + moving) * self.settings.channels)
         return moved, log_det
 
     def noise(self, context: Context, draws: int) -> Tensor:

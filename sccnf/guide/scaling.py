@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor, nn
 
+from sccnf.elementary import rough_asinh
+
 
 def squash(x: Tensor) -> Tensor:
-    """asinh, which torch does not vectorise. Blanks become 0."""
-    x = x.nan_to_num(0.0).clamp(-1e15, 1e15)
-    size = x.abs()
-    return torch.copysign((size + (size * size + 1).sqrt()).log(), x)
+    """asinh, with 0 for a blank."""
+    return rough_asinh(x.nan_to_num(0.0).clamp(-1e15, 1e15))
 
 
 def robust_moments(samples: Tensor) -> tuple[Tensor, Tensor]:

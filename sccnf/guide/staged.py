@@ -6,9 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
+from sccnf.cnf.activations import exp
 from sccnf.cnf.masked import Families, MaskedLayer, read, with_spare
 from sccnf.cnf.velocity import Velocity
 from sccnf.compiler.plates import Layout
+from sccnf.elementary import log
 from sccnf.guide.flow import Context, Flow
 from sccnf.guide.scaling import squash
 from sccnf.guide.triples import apply_triples
@@ -46,7 +48,7 @@ class Staged(Flow):
         shift, log_scale, m, log_w, s = self._parameters_of(inputs, board.all_families, context.drive)
         v, log_stretch = context.start.whiten(u, context.parents[-1])
         v = v.clamp(-1e8, 1e8).to(dtype)
-        noise, log_slope = apply_triples((v - shift) * (-log_scale).exp(), m.flip(1), log_w.flip(1), -s.flip(1))
+        noise, log_slope = apply_triples((v - shift) * exp(-log_scale), m.flip(1), log_w.flip(1), -s.flip(1))
         return noise.double(), (log_scale - log_slope).sum(0, dtype=u.dtype) + log_stretch
 
     def from_noise(self, noise: Tensor, context: Context) -> tuple[Tensor, Tensor]:
@@ -59,12 +61,12 @@ class Staged(Flow):
             inputs = read(known if level else known[:, :, :1], board.parents[nodes])
             shift, log_scale, *triples = self._parameters_of(inputs, families, context.drive[nodes])
             x, log_slope = apply_triples(noise[nodes].to(dtype), *triples)
-            v = torch.addcmul(shift, x, log_scale.exp())
+            v = torch.addcmul(shift, x, exp(log_scale))
             mean, scale = start.conditional(u, context.parents[level], nodes)
             u[nodes] = torch.addcmul(mean, scale, v)
             if level + 1 < len(board.levels):
                 known[nodes] = self._as_inputs(u[nodes], context, nodes)
-            log_det = log_det + (log_scale + log_slope).sum(0, dtype=u.dtype) + scale.log().sum(0)
+            log_det = log_det + (log_scale + log_slope).sum(0, dtype=u.dtype) + log(scale).sum(0)
         return u[:-1], log_det
 
     def velocity(self, context: Context) -> tuple[Velocity, list[float]]:

@@ -1,8 +1,9 @@
 """Drawing from a proposal until the weights are good enough, or plainly never will be."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Protocol, Self
 
 import torch
@@ -13,11 +14,13 @@ from sccnf.guide.posterior import log_normal
 from sccnf.inference.noise import Noise
 from sccnf.inference.target import Target
 from sccnf.inference.weights import HIGHEST_K_HAT, Weights, weigh
+from sccnf.runtime.pieces import columns, sets_at_once, slices
 
 _FIRST_SURPLUS = 1.13
 _GROWTH = (1.25, 1.4, 1.6)  # then 2
 _FEWEST_DRAWS = 200  # below this, k-hat says nothing
 _MOST_UNSOLVED = 0.02
+_COPIES, _POOLED_BATCHES = 6, 12
 
 
 class Proposal(Protocol):
@@ -43,8 +46,12 @@ class Sample:
     unsolved: Tensor
 
     def __getitem__(self, chosen: Tensor) -> "Sample":
+        """``chosen`` is a mask."""
+        if chosen.all():
+            return self
+        chosen = chosen.nonzero()[:, 0]
         return Sample(
-            self.sets[chosen], self.u[..., chosen], self.weights[chosen], self.passed[chosen], self.unsolved[chosen]
+            self.sets[chosen], columns(self.u, chosen), self.weights[chosen], self.passed[chosen], self.unsolved[chosen]
         )
 
 
@@ -85,25 +92,60 @@ def first_draws(ess: int) -> int:
     return max(_FEWEST_DRAWS, math.ceil(_FIRST_SURPLUS * ess))
 
 
+@dataclass(frozen=True)
+class _Drawn:
+    """The draws so far, for data sets that need more."""
+
+    sets: Tensor
+    u: Tensor
+    log_weights: Tensor
+
+
 def draw_until(proposal: Proposal, ess: int, budget: int) -> Iterator[Sample]:
-    """Yield every data set once, with at most ``budget`` times the draws that a perfect proposal needs."""
-    count, most = first_draws(ess), budget * first_draws(ess)
-    u, log_weights = _weighted(proposal, 0, count)
-    sets, growth = torch.arange(u.shape[-1], device=u.device), iter(_GROWTH)
-    while True:
-        weights = weigh(log_weights, u)
-        unsolved = (log_weights.isnan() & u.isfinite().all(0)).double().mean(0) > _MOST_UNSOLVED
-        passed = (weights.ess >= ess) & (weights.k_hat <= HIGHEST_K_HAT) & ~unsolved
-        is_done = passed | unsolved | (weights.ess * most < ess * count) | (count >= most)
-        if is_done.any():
-            yield Sample(sets, u, weights, passed, unsolved)[is_done]
-        if is_done.all():
-            return
-        rest = (~is_done).nonzero()[:, 0]
-        proposal, more = proposal[rest], min(most, math.ceil(count * next(growth, 2)))
-        new_u, new_log_weights = _weighted(proposal, count, more)
-        u, log_weights = (torch.cat([u[..., rest], new_u], 1), torch.cat([log_weights[:, rest], new_log_weights]))
-        sets, count = sets[rest], more
+    """Yield every data set once, with at most ``budget`` times the draws that a perfect proposal needs.
+
+    Batches fit the cache. What each leaves unfinished is pooled, so that later rounds have full batches too.
+    """
+    counts, growth = [0, first_draws(ess)], iter(_GROWTH)
+    while counts[-1] < (most := budget * counts[1]):
+        counts.append(min(most, math.ceil(counts[-1] * next(growth, 2))))
+    target = proposal.target
+
+    def advance(waiting: Iterable[_Drawn], start: int, stop: int) -> Generator[Sample, None, list[_Drawn]]:
+        unfinished = []
+        for before in waiting:
+            u, log_weights = _weighted(proposal[before.sets], start, stop)
+            if start:
+                u, log_weights = torch.cat([before.u, u], 1), torch.cat([before.log_weights, log_weights])
+            sample = _judged(before.sets, u, log_weights, ess)
+            is_done = sample.passed | sample.unsolved | (sample.weights.ess * most < ess * stop) | (stop >= most)
+            if is_done.any():
+                yield sample[is_done]
+            if len(rest := (~is_done).nonzero()[:, 0]):
+                unfinished.append(_Drawn(before.sets[rest], columns(u, rest), columns(log_weights, rest)))
+        return unfinished
+
+    def batch(draws: int) -> int:
+        return sets_at_once(_COPIES * draws * (1 + target.nodes), target.data.device)
+
+    everyone = torch.arange(len(target), device=target.data.device)
+    for part in slices(len(target), _POOLED_BATCHES * batch(max(counts[1], most // 4))):
+        waiting = [_Drawn(everyone[part], *target.data.new_empty(2, 0, part.stop - part.start))]
+        for start, stop in pairwise(counts):
+            waiting = yield from advance(_rebatched(waiting, batch(stop)), start, stop)
+
+
+def _rebatched(parts: Sequence[_Drawn], most: int) -> Iterator[_Drawn]:
+    if parts:
+        whole = [torch.cat(tensors, -1) for tensors in zip(*(vars(part).values() for part in parts), strict=True)]
+        yield from (_Drawn(*(x[..., part] for x in whole)) for part in slices(len(whole[0]), most))
+
+
+def _judged(sets: Tensor, u: Tensor, log_weights: Tensor, ess: int) -> Sample:
+    weights, unsolved = weigh(log_weights, u), torch.zeros_like(sets, dtype=torch.bool)
+    if (is_nan := log_weights.isnan()).any():
+        unsolved = (is_nan & u.isfinite().all(0)).double().mean(0) > _MOST_UNSOLVED
+    return Sample(sets, u, weights, (weights.ess >= ess) & (weights.k_hat <= HIGHEST_K_HAT) & ~unsolved, unsolved)
 
 
 def _weighted(proposal: Proposal, start: int, stop: int) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sccnf.inference import smc
-from sccnf.inference.importance import FlowProposal, Sample, draw_until, first_draws
+from sccnf.inference.importance import FlowProposal, Sample, draw_until
 from sccnf.inference.mixture import Mixture, adapt, pilot_draws
 from sccnf.inference.modes import Modes, loses_mass
 from sccnf.inference.noise import Noise
@@ -58,6 +58,9 @@ class Ladder:
                 yield Outcome(sample[is_final], "flow")
             if not is_final.all():
                 waiting.append(sample[~is_final])
+            if sum(x.u.numel() for x in waiting) >= sets_at_once(1, target.data.device):
+                yield from self._search(flow, waiting)
+                waiting = []
         if waiting:
             yield from self._search(flow, waiting)
 
@@ -82,7 +85,7 @@ class Ladder:
         counts, order = modes.log_mass[:, rest].isfinite().sum(0).sort(descending=True, stable=True)
         while len(order):
             pilot = pilot_draws(nodes, int(counts[0])) * (16 + int(counts[0]))
-            count = sets_at_once(nodes * max(pilot, ADAPTED_BUDGET * first_draws(self.ess) // 2), sets.device)
+            count = sets_at_once(nodes * pilot // 2, sets.device)
             part, counts, order = rest[order[:count]], counts[count:], order[count:]
             for outcome in self._refine(flow.target[sets[part]], modes[part]):
                 yield replace(outcome, sample=replace(outcome.sample, sets=sets[part][outcome.sample.sets]))

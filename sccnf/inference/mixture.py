@@ -7,13 +7,13 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from sccnf.elementary import exp, log, log1p
 from sccnf.guide.staged import Staged
 from sccnf.guide.start import Start
 from sccnf.inference.charts import Chart, FlowNoise, NonCentred, Whitened, moments
 from sccnf.inference.modes import Modes
 from sccnf.inference.target import Target
 from sccnf.inference.weights import effective_size, resample, temper
-from sccnf.runtime.kernel import log_gamma_draws
 from sccnf.runtime.pieces import in_pieces
 from sccnf.runtime.prior import is_hierarchical
 
@@ -23,6 +23,8 @@ _HELPERS = 6  # components that start at good draws, to follow curved ridges
 _WIDE_DEGREES = 1.5
 _DEFENSIVE_SHARE = 0.15  # is dealt out evenly, so that no component dies
 _MOST_ROUNDS, _GOOD_EFFICIENCY = 12, 0.6
+
+Charted = list[tuple[Tensor, Tensor]]  # some draws' coordinates in each chart, and log |du/dx|
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Components:
 
     def log_densities(self, x: Tensor) -> Tensor:
         """From (dimensions, draws, sets) to (sets, components, draws)."""
-        by_set, size, degrees = x.permute(2, 0, 1), len(x), self.degrees
+        by_set, size, degrees = x.permute(2, 0, 1).contiguous(), len(x), self.degrees
         if self.is_dense:  # one product for all components
             origins = (self._inverse_root @ self.mean).flatten(1, 2)
             standard = torch.baddbmm(origins, self._inverse_root.flatten(1, 2), by_set, beta=-1).unflatten(
@@ -65,19 +67,24 @@ class Components:
         distances = (standard * standard).sum(2)
         diagonal = self.root.diagonal(0, -2, -1) if self.is_dense else self.root[..., 0]
         constant = ((degrees + size) / 2).lgamma() - (degrees / 2).lgamma() - size / 2 * (degrees * math.pi).log()
-        return constant - diagonal.log().sum(-1, keepdim=True) - (degrees + size) / 2 * (distances / degrees).log1p()
+        return constant - diagonal.log().sum(-1, keepdim=True) - (degrees + size) / 2 * log1p(distances / degrees)
 
     def draw(self, chosen: Tensor) -> Tensor:
         """From the ``chosen`` components, (sets, draws)."""
-        half, sets = self.degrees[chosen.T, 0] / 2, torch.arange(len(chosen), device=chosen.device)
-        noise = torch.randn(self.mean.shape[2], *half.shape, device=chosen.device).double()
-        noise = noise * (0.5 * (half.log() - log_gamma_draws(half, tuple(half.shape)))).exp()
-        x = self.mean[sets, chosen.T, :, 0].permute(2, 0, 1)
+        half = (self.degrees[:, 0] / 2).float()[chosen]
+        noise = torch.randn(self.mean.shape[2], *half.shape, device=chosen.device)
+        noise = (noise * (half / torch._standard_gamma(half)).sqrt()).double()
+
+        def of_chosen(values: Tensor) -> Tensor:
+            """From (sets, components, dimensions) to (dimensions, sets, draws)."""
+            return values.permute(2, 0, 1).contiguous().gather(2, chosen.expand(values.shape[2], -1, -1))
+
+        x = of_chosen(self.mean[..., 0])
         if not self.is_dense:
-            return torch.addcmul(x, self.root[sets, chosen.T, :, 0].permute(2, 0, 1), noise)
-        for column, own in zip(self.root.unbind(-1), noise, strict=True):
-            x = torch.addcmul(x, column[sets, chosen.T].permute(2, 0, 1), own)
-        return x.contiguous()
+            x.addcmul_(of_chosen(self.root[..., 0]), noise)
+        for k in range(len(x) if self.is_dense else 0):
+            x[k:].addcmul_(of_chosen(self.root[..., k:, k]), noise[k])
+        return x.mT.contiguous()
 
     def refitted(self, x: Tensor, shares: Tensor) -> "Components":
         """``shares`` is (sets, components, draws). A component with few draws of its own mostly stays put."""
@@ -120,33 +127,49 @@ class Mixture:
         return 2 * self.log_shares.shape[1] * self.target.nodes
 
     def draw(self, start: int, stop: int) -> tuple[Tensor, Tensor]:
-        chosen = self.log_shares.exp().multinomial(stop - start, replacement=True)
+        u = self.sample(stop - start)
+        return u, self.log_density(u)
+
+    def sample(self, draws: int) -> Tensor:
+        chosen = self.log_shares.exp().multinomial(draws, replacement=True)
         u, first = self.log_shares.new_zeros(()), 0
         for part in self.parts:
             own = (chosen - first).clamp(0, part.mean.shape[1] - 1)
             u = torch.where((chosen >= first).T, part.chart.to_latents(part.draw(own), self.target), u)
             first += part.mean.shape[1]
-        return u, self.log_density(u)
+        return u
 
     def log_density(self, u: Tensor) -> Tensor:
-        return in_pieces(lambda piece: [self._by_component(piece)[1].logsumexp(1).T], u, self.elements)[0]
+        return in_pieces(lambda piece: [_log_sum(self.by_component(self.charted(piece))).T], u, self.elements)[0]
 
-    def _by_component(self, u: Tensor) -> tuple[list[Tensor], Tensor]:
-        coordinates, terms = [], []
-        for part in self.parts:
-            x, log_det = part.chart.from_latents(u, self.target)
-            coordinates.append(x)
-            terms.append(part.log_densities(x) - log_det.T[:, None])
-        joined = torch.cat(terms, 1) + self.log_shares[..., None]
-        return coordinates, joined.nan_to_num(-1e300, -1e300, -1e300)
+    def charted(self, u: Tensor) -> Charted:
+        return [part.chart.from_latents(u, self.target) for part in self.parts]
 
-    def refitted(self, u: Tensor, shares: Tensor) -> "Mixture":
-        coordinates, terms = self._by_component(u)
-        claimed = terms.softmax(1) * shares.nan_to_num(0).T[:, None]
+    def by_component(self, charted: Charted) -> Tensor:
+        """Each component's part of the density, shaped (sets, components, draws)."""
+        pairs = zip(self.parts, charted, strict=True)
+        terms = [part.log_densities(x) - log_det.T.contiguous()[:, None] for part, (x, log_det) in pairs]
+        return (torch.cat(terms, 1) + self.log_shares[..., None]).nan_to_num(-1e300, -1e300, -1e300)
+
+    def refitted(self, charted: Charted, terms: Tensor, shares: Tensor) -> "Mixture":
+        claimed = terms.softmax(1) * shares.nan_to_num(0).T.contiguous()[:, None]
         by_part = claimed.split([part.mean.shape[1] for part in self.parts], 1)
-        parts = tuple(part.refitted(x, own) for part, x, own in zip(self.parts, coordinates, by_part, strict=True))
+        parts = tuple(part.refitted(x, own) for part, (x, _), own in zip(self.parts, charted, by_part, strict=True))
         totals = claimed.sum(-1) + 0.3 * self.log_shares.exp()
         return Mixture(self.target, parts, _defended(totals))
+
+    def replaced(self, sets: Tensor, others: "Mixture") -> "Mixture":
+        parts = tuple(
+            replace(own, mean=own.mean.index_copy(0, sets, new.mean), root=own.root.index_copy(0, sets, new.root))
+            for own, new in zip(self.parts, others.parts, strict=True)
+        )
+        return Mixture(self.target, parts, self.log_shares.index_copy(0, sets, others.log_shares))
+
+
+def _log_sum(terms: Tensor) -> Tensor:
+    """Over axis 1. The terms are finite."""
+    top = terms.detach().amax(1, keepdim=True)
+    return log(exp(terms - top).sum(1)) + top[:, 0]
 
 
 def _defended(shares: Tensor) -> Tensor:
@@ -162,16 +185,22 @@ def adapt(target: Target, modes: Modes) -> Mixture:
     """Start at the modes and at the guide. Weights are flattened as far as it takes to have enough draws to fit."""
     mixture = _at_modes(target, modes)
     draws = pilot_draws(target.nodes, mixture.parts[0].mean.shape[1])
-    best = torch.zeros_like(target.data[0]) if len(target.data) else mixture.log_shares.new_zeros(len(target))
+    active, best = torch.arange(len(target), device=target.data.device), mixture.log_shares.new_zeros(len(target))
     for turn in range(_MOST_ROUNDS):
-        u, log_density = mixture.draw(0, draws)
-        log_weights = (target.log_joint(u) - log_density).nan_to_num(-math.inf, -math.inf, -math.inf)
+        own = mixture[active]
+        charted = own.charted(u := own.sample(draws))
+        terms = own.by_component(charted)
+        log_weights = (own.target.log_joint(u) - _log_sum(terms).T).nan_to_num(-math.inf, -math.inf, -math.inf)
         efficiency = effective_size(log_weights.softmax(0)) / draws
         shares = (log_weights * temper(log_weights, draws / 12)).softmax(0)
-        mixture = (_with_helpers(mixture, u, shares) if turn == 0 else mixture).refitted(u, shares)
+        if turn == 0:
+            mixture = own = _with_helpers(own, u, shares)
+            terms = own.by_component(charted)
+        mixture = mixture.replaced(active, own.refitted(charted, terms, shares))
         is_settled = (efficiency > _GOOD_EFFICIENCY) | ((efficiency > 0.15) & (efficiency < 1.1 * best))
-        best = torch.maximum(best, efficiency)
-        if turn and is_settled.all():
+        goes_on = ~is_settled | (turn == 0)
+        active, best = active[goes_on], torch.maximum(best, efficiency)[goes_on]
+        if not len(active):
             break
     return mixture
 

@@ -23,6 +23,7 @@ from sccnf.inference.noise import Noise, keys_of
 from sccnf.inference.target import Target
 from sccnf.inference.weights import resample, weigh
 from sccnf.runtime.binding import Binder, DataSets, Group
+from sccnf.runtime.padding import merge_by_padding
 from sccnf.runtime.pieces import sets_at_once
 
 _FEWEST_AUDITED, _AUDITED_SHARE = 64, 0.002
@@ -55,6 +56,9 @@ def answer(trained: Trained, binder: Binder, data: DataSets, request: Request) -
     ]
     ladder = Ladder(request.ess, request.seed, records[-1].score if records else 0.0)
     plain_noise = Noise(request.seed, is_defensive=False)
+    for group in data.groups:
+        answers.note(group.rows, reason=_outside_training(group, trained.sizes))
+    groups = merge_by_padding(runtime, data.groups) if posterior.ignores_blank_rows else data.groups
     interval = 0.2 if sys.stderr.isatty() else 10
     bar = tqdm(
         desc="inferring", total=len(valid), unit=" data sets", disable=not request.progress, mininterval=interval
@@ -62,11 +66,10 @@ def answer(trained: Trained, binder: Binder, data: DataSets, request: Request) -
     with seeded(request.seed, runtime.device), bar:
         for is_audit in (True, False):
             search_all = is_audit or ladder.found_lost_mass
-            for group in data.groups:
+            for group in groups:
                 for rows, target in _batches(
                     posterior, data, group, np.isin(group.rows, audited) == is_audit, request.ess
                 ):
-                    answers.note(rows, reason=_outside_training(group, trained.sizes))
                     if is_raw:
                         _record_raw(answers, rows, group, FlowProposal(target, plain_noise), request.ess)
                     for outcome in () if is_raw else ladder.climb(target, search_all):
@@ -81,8 +84,7 @@ def _batches(
     if not chosen.any():
         return
     instance, device = posterior.board(group.extent).instance, group.data.device
-    held = first_draws(ess) * 4 * (1 + len(instance.mask)) + 64 * len(instance.graph.data) + 4 * instance.elements
-    batch = sets_at_once(held, device)
+    batch = sets_at_once(64 * len(instance.mask) + 16 * len(instance.graph.data) + 4 * instance.elements, device)
     for places in np.array_split(np.flatnonzero(chosen), -(-int(chosen.sum()) // batch)):
         rows, values = group.rows[places], group.data[:, places]
         context = posterior.condition(posterior.prepare(group.extent, values))

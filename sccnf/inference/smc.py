@@ -164,7 +164,7 @@ class _Mover:
                 log_joint = self.target.instance.log_joint(u, self.target.data).nan_to_num(-math.inf, neginf=-math.inf)
                 log_reference = self.reference.log_density(u if (power < 1).any() else u.detach())
                 energy = power * log_joint + (1 - power) * log_reference + self.chart.from_latents(u, self.target)[1]
-                (gradient,) = torch.autograd.grad(energy, x, torch.ones_like(energy))
+                (gradient,) = torch.autograd.grad(energy.sum(), x)
             return [energy.detach(), gradient.nan_to_num(0, 0, 0), u.detach(), (log_joint - log_reference).detach()]
 
         return in_pieces(evaluate, x, self.target.instance.elements + self.reference.elements)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sccnf.compiler.program import Shape
+from sccnf.elementary import exp, log, log1p
 from sccnf.runtime.functions import log_sigmoid
 from sccnf.runtime.kernel import Kernel, log_gamma_draws, standard_normal, standard_uniform
 from sccnf.runtime.tails import log1mexp, log_beta, log_incomplete_beta, log_incomplete_gamma
@@ -16,7 +17,7 @@ _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 def _normal_log_prob(x: Tensor, loc: Tensor, scale: Tensor) -> Tensor:
     """Pyro's would first broadcast the scale, and square it, which overflows for vague priors."""
     z = (x - loc) / scale
-    return torch.addcmul(-_LOG_ROOT_TWO_PI - scale.log(), z, z, value=-0.5)
+    return torch.addcmul(-_LOG_ROOT_TWO_PI - log(scale), z, z, value=-0.5)
 
 
 def _fixed_width(loc: Tensor, width: float) -> tuple[Tensor, Tensor]:
@@ -79,8 +80,8 @@ class StudentT(_Symmetric):
     def log_prob(self, x: Tensor) -> Tensor:
         """Pyro's would take its log-gammas once for every element."""
         half, z = (self.df + 1) / 2, (x - self.loc) / (self.scale * self.df.sqrt())
-        constant = half.lgamma() - (self.df / 2).lgamma() - 0.5 * (self.df * math.pi).log() - self.scale.log()
-        return torch.addcmul(constant, half, (z * z).log1p(), value=-1)
+        constant = half.lgamma() - (self.df / 2).lgamma() - 0.5 * (self.df * math.pi).log() - log(self.scale)
+        return torch.addcmul(constant, half, log1p(z * z), value=-1)
 
     def standard_log_cdf(self, z: Tensor) -> Tensor:
         ratio = (z * z / self.df).clamp(1e-300, 1e300)
@@ -175,7 +176,7 @@ class Weibull(_Hazard, _DrawnUnconstrained):
 
     def log_prob_unconstrained(self, u: Tensor, x: Tensor) -> Tensor:
         log_hazard = self.concentration * (u - self.scale.log())
-        return self.concentration.log() + log_hazard - log_hazard.exp()
+        return self.concentration.log() + log_hazard - exp(log_hazard)
 
     def sample_unconstrained(self, shape: Shape) -> Tensor:
         return self.scale.log() + (-standard_uniform(shape, self.scale).log()).log() / self.concentration
@@ -208,7 +209,7 @@ class Gamma(_DrawnUnconstrained):
     def log_prob_unconstrained(self, u: Tensor, x: Tensor) -> Tensor:
         shape, rate = self.shape_and_rate()
         standard = self.power * u + rate.log()
-        return shape * standard - standard.exp() - shape.lgamma()
+        return shape * standard - exp(standard) - shape.lgamma()
 
     def sample_unconstrained(self, shape: Shape) -> Tensor:
         concentration, rate = self.shape_and_rate()
@@ -241,7 +242,7 @@ class Rician(Kernel):
 
     def log_prob(self, x: Tensor) -> Tensor:
         z, mean = x / self.scale, self.loc / self.scale
-        return (z / self.scale * torch.special.i0e(z * mean)).log() - 0.5 * (z - mean).square()
+        return log(z / self.scale * torch.special.i0e(z * mean)) - 0.5 * (z - mean).square()
 
     def sample(self, shape: Shape) -> Tensor:
         real, imaginary = self.scale * standard_normal((2, *shape), self.scale)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sccnf.compiler.program import Shape
+from sccnf.elementary import log, log1p
 from sccnf.runtime.functions import KERNELS, LAST, log_sigmoid
 from sccnf.runtime.kernel import Kernel, log_gamma_draws, standard_uniform
 from sccnf.runtime.tails import log_beta, log_incomplete_beta, log_incomplete_gamma
@@ -20,7 +21,9 @@ _LARGEST_COUNT = 2.0**53  # beyond it, float64 cannot tell whole numbers apart
 
 def times_log(count: Tensor, log_chance: Tensor) -> Tensor:
     """With 0 · log 0 = 0."""
-    return count * log_chance.masked_fill(count == 0, 0)
+    if log_chance.requires_grad or log_chance.numel() <= count.numel() or log_chance.sum().isnan():
+        return count * log_chance.masked_fill(count == 0, 0)
+    return (count * log_chance).nan_to_num_(0, math.inf, -math.inf)  # many times faster than a mask
 
 
 def _poisson_draws(rate: Tensor) -> Tensor:
@@ -41,7 +44,7 @@ class _Trials(_Count):
     def log_chances(self) -> tuple[Tensor, Tensor]:
         """Of a success and of a failure."""
         if "probs" in self.parameters:
-            return self.probs.log(), (-self.probs).log1p()
+            return log(self.probs), log1p(-self.probs)
         return log_sigmoid(self.logits), log_sigmoid(-self.logits)
 
     def chances(self) -> tuple[Tensor, Tensor]:
@@ -90,7 +93,7 @@ class BetaBinomial(_Count):
 
 class Poisson(_Count):
     def log_prob(self, x: Tensor) -> Tensor:
-        return times_log(x, self.rate.log()) - self.rate - (x + 1).lgamma()
+        return times_log(x, log(self.rate)) - self.rate - (x + 1).lgamma()
 
     def sample(self, shape: Shape) -> Tensor:
         return _poisson_draws(self.rate.expand(shape))
@@ -120,7 +123,7 @@ class NegativeBinomial(_Trials):
     def log_prob(self, x: Tensor) -> Tensor:
         (success, failure), r = self.log_chances(), self.failures()
         # For a huge r the two log-gammas cancel to nothing, so Stirling's series takes over.
-        rising = (x + r - 0.5) * (x / r).log1p() + x * (r.log() - 1) - x / (12 * r * (x + r))
+        rising = (x + r - 0.5) * log1p(x / r) + x * (r.log() - 1) - x / (12 * r * (x + r))
         rising = torch.where(r > 1e4, rising, (x + r).lgamma() - r.lgamma())
         return rising - (x + 1).lgamma() + r * failure + times_log(x, success)
 

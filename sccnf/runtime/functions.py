@@ -11,6 +11,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from sccnf import elementary
 from sccnf.compiler.primitives import PRIMITIVES
 
 LAST = -3  # the program's last axis
@@ -27,11 +28,17 @@ def from_back(x: Tensor, axes: int) -> Tensor:
 
 
 def softplus(x: Tensor) -> Tensor:
-    return torch.nn.functional.softplus(x, threshold=40)  # the default of 20 is too early for float64
+    if x.requires_grad:  # the formula below has no proper slope at 0
+        return torch.nn.functional.softplus(x, threshold=40)  # the default of 20 is too early for float64
+    return elementary.log1p(elementary.exp(-x.abs())).add_(x.clamp(min=0))
 
 
 def log_sigmoid(x: Tensor) -> Tensor:
     return -softplus(-x)
+
+
+def ndtr(x: Tensor) -> Tensor:
+    return torch.erfc(x * -math.sqrt(0.5)) * 0.5  # torch's own is 0 from -9 down
 
 
 def cholesky(matrix: Tensor) -> Tensor:
@@ -80,6 +87,9 @@ def _choose(candidates: Tensor, index: Tensor) -> Tensor:
 
 
 def _exprel(x: Tensor) -> Tensor:
+    if not x.requires_grad:  # only 0 itself is then a problem
+        nonzero = x.abs().clamp_(min=1e-300).copysign_(x)
+        return elementary.expm1(nonzero).div_(nonzero)
     is_small = x.abs() < 1e-8
     safe = torch.where(is_small, 1.0, x)
     return torch.where(is_small, 1 + x / 2, safe.expm1() / safe)
@@ -105,13 +115,14 @@ KERNELS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name) for name in PRIMITIVES if hasattr(torch, name)},
     **{name: getattr(torch.special, name) for name in PRIMITIVES if hasattr(torch.special, name)},
     **{name: _as_number(predicate) for name, predicate in _PREDICATES.items()},
+    **{name: getattr(elementary, name) for name in ("exp", "expm1", "log", "log1p", "sinh", "tanh")},
     "power": torch.pow,
     "mod": torch.remainder,
     "sign": lambda x: torch.where(x.isnan(), x, x.sign()),
     "exprel": _exprel,
     "log_expit": log_sigmoid,
     "softplus": softplus,
-    "ndtr": lambda x: 0.5 * torch.erfc(x * -math.sqrt(0.5)),  # torch's own is 0 from -9 down
+    "ndtr": ndtr,
     "where": lambda condition, x, y: torch.where(condition != 0, x, y),
     "sum": lambda x: x.sum(LAST),
     "prod": lambda x: x.prod(LAST),

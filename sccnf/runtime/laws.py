@@ -46,7 +46,7 @@ def bind(law: Law, values: Mapping[Expr, Tensor], for_sampling: bool = False) ->
 
 def undefined_where(invalid: Tensor | None, x: Tensor) -> Tensor:
     """Set to NaN the values, coordinates or densities of the draws that are ``invalid``."""
-    if invalid is None:
+    if invalid is None or (invalid.is_cpu and not invalid.any()):
         return x
     invalid = invalid.reshape(*invalid.shape[:-2], *[1] * (x.ndim - invalid.ndim), *invalid.shape[-2:])
     return torch.where(invalid, math.nan, x)

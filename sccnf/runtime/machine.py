@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sccnf.compiler.program import Constant, Derivative, Elements, Expr, reads
 from sccnf.compiler.tape import Call, Gather, Load, Realise, Split, record
+from sccnf.elementary import exp
 from sccnf.runtime.functions import KERNELS
 from sccnf.runtime.ode import solve_rows
 
@@ -68,7 +69,7 @@ class TensorMachine:
         tape = self.store.once(
             derivative, lambda: record(derivative.body, lambda site: (), [derivative.result, *sides])
         )
-        rows = (step.shape[0], *torch.broadcast_shapes(*(x.shape[-2:] for x in inputs)))
+        rows = (step.shape[0], *np.broadcast_shapes(*(x.shape[-2:] for x in inputs)))
         columns = [x.reshape(len(x), -1, *x.shape[-2:]).movedim(1, 0) for x in inputs]
         start, times, *extras = (x.expand(-1, *rows).flatten(1) for x in columns)
 
@@ -113,5 +114,5 @@ def _kernel(step: Call) -> Callable[..., Tensor]:
         if exponent is not None:
             return lambda x, _: x**exponent
         if base is not None and 1 < base < math.inf:
-            return lambda _, x: torch.exp(x * math.log(base))
+            return lambda _, x: exp(x * math.log(base))
     return KERNELS[step.expr.function]

@@ -7,12 +7,31 @@ from torch import Tensor
 
 _ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 25}
 
+# glibc returns freed memory to the system, and then faults it in again for the next piece, until it has
+# once seen a block this large freed. The block is never touched, so it costs nothing.
+torch.empty(32_000_000, dtype=torch.uint8, device="cpu")
+
 
 def in_pieces(function: Callable[[Tensor], Sequence[Tensor]], u: Tensor, elements: int) -> list[Tensor]:
     """Apply a function to a few draws at a time, given the ``elements`` that it touches for each."""
     draws = max(1, _ELEMENTS[u.device.type] // (max(1, elements) * u.shape[-1]))
     results = [function(piece) for piece in u.tensor_split(max(1, -(-u.shape[-2] // draws)), -2)]
     return [parts[0] if len(parts) == 1 else torch.cat(parts, -2) for parts in zip(*results, strict=True)]
+
+
+def columns(x: Tensor, chosen: Tensor) -> Tensor:
+    """``x[..., chosen]``, which torch would copy element by element."""
+    return (
+        x.reshape(-1, x.shape[-1]).index_select(1, chosen).view(*x.shape[:-1], len(chosen))
+        if x.numel()
+        else x[..., chosen]
+    )
+
+
+def slices(count: int, most: int) -> list[slice]:
+    """Cut ``range(count)`` into equal parts of at most ``most``."""
+    parts = max(1, -(-count // most))
+    return [slice(count * k // parts, count * (k + 1) // parts) for k in range(parts)]
 
 
 def sets_at_once(numbers_per_set: int, device: torch.device) -> int:

@@ -10,6 +10,7 @@ from torch.distributions import constraints
 from torch.distributions.transforms import CorrCholeskyTransform
 
 from sccnf.compiler.program import Expr, Support
+from sccnf.elementary import exp
 from sccnf.runtime.functions import LAST, cholesky, from_back, log_sigmoid, to_back
 
 _TINY = 1e-300
@@ -49,8 +50,8 @@ class Region:
         if self.low is not None and self.high is not None:
             return torch.lerp(self.low, self.high, torch.sigmoid(u).clamp(_TINY, 1 - 2**-53))
         if self.low is not None:
-            return self.low + u.exp().clamp(min=_TINY)
-        return u if self.high is None else self.high - (-u).exp().clamp(min=_TINY)
+            return self.low + exp(u).clamp(min=_TINY)
+        return u if self.high is None else self.high - exp(-u).clamp(min=_TINY)
 
     def unconstrain(self, x: Tensor) -> Tensor:
         match self.kind:

@@ -1,6 +1,7 @@
 """Kernels of the distributions that wrap another."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -98,19 +99,18 @@ class Truncated(_Wrapper):
         for _ in range(_REJECTION_ROUNDS):
             x = torch.where(self.region.contains(x), x, self.base.sample(shape))
         if (missed := ~self.region.contains(x)).any():
-            x = x.masked_scatter(missed, _invert_cdf(_restricted(self, missed), x[missed]))
+            rest = _restricted(self, lambda value: value.expand(missed.shape)[missed])
+            x = x.masked_scatter(missed, _invert_cdf(rest, x[missed]))
         return x
 
     def proxy(self) -> tuple[Tensor, Tensor] | None:
         return self.base.proxy()
 
 
-def _restricted(kernel: Kernel, chosen: Tensor) -> Kernel:
-    def pick(value: Tensor) -> Tensor:
-        return value.expand(chosen.shape)[chosen]
-
+def _restricted(kernel: Kernel, pick: Callable[[Tensor], Tensor]) -> Kernel:
+    """A scalar law at some of its elements."""
     low, high = (None if end is None else pick(end) for end in (kernel.region.low, kernel.region.high))
-    base = _restricted(kernel.base, chosen) if isinstance(kernel, Truncated) else None
+    base = _restricted(kernel.base, pick) if isinstance(kernel, Truncated) else None
     parameters = {name: pick(value) for name, value in kernel.parameters.items()}
     return type(kernel)(parameters, Region(kernel.region.kind, low, high), 0, base)
 
@@ -149,11 +149,23 @@ class Censored(_Wrapper):
 
     def log_prob(self, x: Tensor) -> Tensor:
         density = self.base.log_prob(self.recorded(x))
-        if "low" in self.parameters and (is_past := x <= self.low).any():
-            density = torch.where(is_past, log_tail(self.base, self.low, upper=False), density)
-        if "high" in self.parameters and (is_past := x >= self.high).any():
-            density = torch.where(is_past, log_tail(self.base, _just_below(self, self.high), upper=True), density)
+        for name, compare in (("low", torch.le), ("high", torch.ge)):
+            if name in self.parameters and (is_past := compare(x, self.parameters[name])).any():
+                density = self._with_tails(density, is_past, name)
         return density
+
+    def _with_tails(self, density: Tensor, is_past: Tensor, side: str) -> Tensor:
+        """Tails are slow to compute, and most cells are not censored. So take those that are, with all their draws."""
+        by_cell = density.mT.clone(memory_format=torch.preserve_format)
+        cells = is_past.any(-2).expand(by_cell.shape[:-1]).nonzero(as_tuple=True)
+
+        def pick(value: Tensor) -> Tensor:
+            return value.mT.expand(*by_cell.shape[:-1], -1)[cells]
+
+        base, limit = _restricted(self.base, pick), pick(self.parameters[side])
+        tail = log_tail(base, limit if side == "low" else _just_below(self, limit), upper=side == "high")
+        by_cell[cells] = torch.where(pick(is_past), tail, by_cell[cells])
+        return by_cell.mT
 
     def sample(self, shape: Shape) -> Tensor:
         return self.recorded(self.base.sample(shape))

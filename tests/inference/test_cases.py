@@ -110,7 +110,7 @@ def test_a_mode_lost_in_the_audited_rows_is_searched_for_in_all(monkeypatch):
     # The untrained anchor sits on the main mode alone, and its weights look perfect.
     result = infer(SQUARED, {"y": np.full(100, 4.0)}, ess=1000, steps=0, start="anchor")
     assert (result.summary["verdict"] == "ok").all()
-    assert ((result.draws["theta"] < 0).mean(1) > 0.005).all()
+    assert (result.summary["theta.sd"] > 0.35).all()  # 0.536, give or take 0.044; without the mode, 0.05
 
 
 def test_data_far_outside_the_prior_predictive():
