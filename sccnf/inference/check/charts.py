@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
-_LEFT, _RIGHT, _TOP, _BOTTOM = 50, 14, 8, 38
+_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 20, 8, 38
 _DECADES_FOR_LOG = 1.5
 
 Numbers = Sequence[float]
@@ -124,7 +124,7 @@ def histogram_chart(
 ) -> str:
     series = [("first bars", simulated), *([("second bars", yours)] if yours else [])]
     low, high, top = simulated["low"], simulated["high"], 1.08 * max(max(x["shares"]) for _, x in series)
-    chart = Chart(Axis(low, high, label, is_percent=is_percent), Axis(0, top, "data sets", is_percent=True), 300)
+    chart = Chart(Axis(low, high, label, is_percent=is_percent), Axis(0, top, "data sets", is_percent=True), 380, 190)
     for style, x in series:
         edges = np.linspace(low, high, len(x["shares"]) + 1).repeat(2).tolist()
         chart.path(style, (edges, [0, *np.repeat(x["shares"], 2), 0]))

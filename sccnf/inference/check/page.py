@@ -8,6 +8,8 @@ from html import escape
 from importlib.resources import files
 from typing import Any
 
+from PIL import Image
+
 from sccnf.compiler.masks import Mask
 from sccnf.compiler.plot import draw
 from sccnf.errors import SccnfError
@@ -22,7 +24,7 @@ _DIVERGENCES = {
     "backward": "proposes implausible values",
     "symmetric": "does either",
 }
-_RESIDUALS = {"runs": "Runs on one side of the fit", "outliers": "Outliers"}
+_RESIDUALS = {"runs": "Long runs on one side of the fit", "outliers": "Outliers"}
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _LONGEST_LISTING = 20_000
 
@@ -125,12 +127,16 @@ def _data(found: Found) -> Iterator[str]:
     for x in data["ranges"]:
         svg = charts.histogram_chart(x["feature"], x["simulated"], x["yours"])
         remark = f"{x['unusual']:,} of {x['data_sets']:,} outside"
-        figures.append(_figure(svg, x["name"], remark if x["passed"] else _badge("warn", remark)))
+        figures.append(
+            _figure(
+                svg, f"{x['feature'].capitalize()} of {x['name']}", remark if x["passed"] else _badge("warn", remark)
+            )
+        )
     yield _tag("div", *figures, css="grid wide")
     if data["atypical"]:
         rows = [("Atypical for the model", data["answers"]["atypical"] / data["sampled"], data["atypical"])]
         rows += [
-            (f"{_RESIDUALS[x['feature']]} in {x['name']}", x["unusual"] / x["data_sets"], x) for x in data["residuals"]
+            (f"{_RESIDUALS[x['feature']]} ({x['name']})", x["unusual"] / x["data_sets"], x) for x in data["residuals"]
         ]
         yield _tag("h3", "Signs of a poor fit")
         yield _tag("p", "The share of data sets that show each sign. A right model shows them too, by chance.")
@@ -199,7 +205,7 @@ def _recovery(found: Found) -> Iterator[str]:
         "How much can such data tell you? Each dot is the estimate (the median, with its 90% interval) for one "
         "simulated data set. Dots along the diagonal mean that the quantity is well determined. Contraction is the "
         "share of the prior's variance that a typical data set removes, and r is the rank correlation of estimate "
-        "and truth. Low values are a limit of the experiment, not a fault in the answers.",
+        "and truth. If the answers passed the tests above, low values are a limit of the experiment.",
     )
     figures = (
         _figure(
@@ -276,7 +282,9 @@ def _training(found: Found) -> Iterator[str]:
         " The curve is its score on data that it did not learn from, and lower is better." * bool(curve),
     )
     settings = [(name, str(value)) for name, value in training["settings"].items() if value or name == "seed"]
-    settings += [(f"size {size}", f"{low} to {high}") for size, (low, high) in training["sizes"].items()]
+    settings += [
+        (f"size {size}", f"{low}" + f" to {high}" * (high > low)) for size, (low, high) in training["sizes"].items()
+    ]
     parts = [_table(("Setting", "Value"), settings)]
     if curve:
         svg = charts.training_chart([step for step, _ in curve], [score for _, score in curve], training["score"])
@@ -303,10 +311,11 @@ def _model(found: Found, mask: Mask | None) -> Iterator[str]:
 
 
 def _picture(mask: Mask) -> _Markup:
-    picture = io.BytesIO()
+    picture, smaller = io.BytesIO(), io.BytesIO()
     try:
         draw(mask.inverse, mask).savefig(picture, format="png", dpi=110)
     except SccnfError as error:
         return _tag("p", f"They cannot be drawn here: {error}.")
-    source = f"data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}"
+    Image.open(picture).convert("RGB").quantize(64).save(smaller, "png")
+    source = f"data:image/png;base64,{base64.b64encode(smaller.getvalue()).decode()}"
     return _tag("div", _tag("img", src=source, alt="The model's graph, its inverse and the mask"), css="scroll picture")

@@ -18,6 +18,7 @@ from sccnf.guide.training import Trained
 from sccnf.inference.check import comparison
 from sccnf.inference.check.calibration import FALSE_ALARM
 from sccnf.inference.check.divergences import divergences
+from sccnf.inference.check.leftovers import unused_information
 from sccnf.inference.check.outcomes import describe_outcomes, examples, shortened
 from sccnf.inference.check.quantities import FEWEST_SETS, describe_quantities
 from sccnf.inference.check.report import Report
@@ -44,7 +45,7 @@ def check(
     mask = runtime.at(Extent()).mask
     is_drawn = len(mask) * (len(mask) + len(mask.inverse.graph.data)) <= _MOST_DRAWN_ENTRIES
     found: dict[str, Any] = {"model": _model(trained, mask), "training": _training(trained), "seed": seed}
-    found |= dict.fromkeys(("simulations", "divergences", "answers", "data"))
+    found |= dict.fromkeys(("simulations", "divergences", "answers", "unused_information", "data"))
     found |= {"calibration": {}, "levels": [], "quantities": [], "left_out": {}}
     if not is_drawn:
         found["left_out"]["picture"] = "The graph and its mask are too large to draw."
@@ -61,7 +62,8 @@ def check(
                 "This guide took its sizes or inputs from a table, so it needs such a table to simulate from."
             )
         else:
-            answerer = Answerer(trained, binder, seed, np.random.default_rng(seed))
+            # The answers must not reuse the random numbers that made the truth.
+            answerer = Answerer(trained, binder, (seed + 1) % 2**32, np.random.default_rng(seed))
             count = int(simulations or _affordable(trained, designs))
             checked = min(count, max(_FEWEST_CHECKED, int(_CHECKED_SHARE * count)))
             _on_simulations(found, answerer, designs, count, checked, bar)
@@ -130,6 +132,7 @@ def _on_simulations(
         found["divergences"] = divergences(answerer.trained.posterior, simulations, log_evidence)
         found["answers"] = describe_outcomes(answers["flow"], answers["checked"])
     else:
+        found["unused_information"] = unused_information(table, answers["flow"].ranks)
         left_out["density"] = (
             "This model has no density, so there are no checked answers, divergences, weights or residuals."
         )

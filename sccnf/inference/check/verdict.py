@@ -38,10 +38,12 @@ class Finding:
 
 
 def judge(found: Found) -> dict[str, Any]:
-    findings = [*_of_calibration(found), *_of_data(found), *_of_speed(found), *_remarks(found)]
+    findings = [*_of_calibration(found), *_of_data(found), *_of_speed(found), *_of_flow(found), *_remarks(found)]
     findings.sort(key=lambda finding: (*_STATUSES, "note").index(finding.status))
     status, headline, advice = findings[0].status, findings[0].title, findings[0].advice
-    if status == "pass":
+    if status == "warn":
+        headline = f"The guide works, but {headline[0].lower()}{headline[1:]}"
+    elif status == "pass":
         headline = "The guide passed every check."
         advice = "Go ahead with sccnf infer."
         if not found["model"]["has_density"]:
@@ -78,15 +80,24 @@ def _of_calibration(found: Found) -> Iterator[Finding]:
     elif own["failed"]:
         advice = _TRAIN_LONGER + " If that does not help, the posterior may have modes that are missed." * has_density
         yield Finding("fail", "miscalibrated", "Do not rely on this guide's answers yet.", _misses(own), advice)
-    else:
+    elif has_density or not found["unused_information"]["failed"]:
         detail = (
             f"On {own['data_sets']:,} simulated data sets, 90% intervals held the true value "
             f"{percent(own['coverage']['90'])} of the time, and no quantity strayed further than chance allows."
         )
         yield Finding("pass", "calibrated", "The answers are calibrated.", detail)
-    if has_density and (flow := found["calibration"].get("flow")) and flow["failed"]:
-        title, advice = "The flow alone is miscalibrated, so do not use --raw.", _TRAIN_LONGER
-        yield Finding("warn", "flow_miscalibrated", title, f"Before correction: {_misses(flow)}", advice)
+
+
+def _of_flow(found: Found) -> Iterator[Finding]:
+    if (unused := found["unused_information"]) and unused["failed"]:
+        detail = f"The data say things about {_listed(unused['worst'], unused['failed'])} that its answers leave out."
+        yield Finding("fail", "unused_information", "The guide has not learned enough yet.", detail, _TRAIN_LONGER)
+    if found["model"]["has_density"] and (flow := found["calibration"].get("flow")) and flow["failed"]:
+        title, advice = (
+            "The flow's uncorrected draws are miscalibrated.",
+            "Do not use --raw, unless after longer training.",
+        )
+        yield Finding("warn", "flow_miscalibrated", title, _misses(flow), advice)
 
 
 def _misses(calibration: Found) -> str:
@@ -106,13 +117,13 @@ def _of_speed(found: Found) -> Iterator[Finding]:
         f"{percent(by_flow)} of the simulations without the slower methods."
     )
     if by_flow < _LEAST_FLOW_SHARE or (kl or 0) > max(TRUSTED_KL, _KL_FOR_EACH_NODE * found["model"]["nodes"]):
-        yield Finding("warn", "slow", "The guide needs more training to be fast.", detail, _TRAIN_LONGER)
+        yield Finding("warn", "slow", "The flow needs more training to be fast.", detail, _TRAIN_LONGER)
         return
     yield Finding("pass", "efficient", "The flow is close to the true posterior.", detail)
     if (own := found["data"] and found["data"]["answers"]) and _flow_share(own) < _LEAST_FLOW_SHARE * by_flow:
         detail = f"It answered only {percent(_flow_share(own))} of them without the slower methods."
         advice = "Train again with your table as --data."
-        yield Finding("warn", "slow_on_data", "The guide is slower on your data than on simulations.", detail, advice)
+        yield Finding("warn", "slow_on_data", "The flow is slower on your data than on simulations.", detail, advice)
 
 
 def _flow_share(answers: Found) -> float:
@@ -136,7 +147,8 @@ def _of_data(found: Found) -> Iterator[Finding]:
     if data["answers"]:
         findings += _unanswered(data["answers"], "of your data sets", "data_unreliable")
     if not findings:
-        detail = f"Nothing stood out in {data['sampled']:,} of your {data['data_sets']:,} data sets."
+        is_sample = data["sampled"] < data["data_sets"] - data["invalid"]
+        detail = f"Nothing stood out in a random {data['sampled']:,} of them." if is_sample else "Nothing stood out."
         findings.append(Finding("pass", "data_typical", "Your data look like the model's simulations.", detail))
     yield from findings
     if data["invalid"]:
@@ -185,7 +197,7 @@ def _remarks(found: Found) -> Iterator[Finding]:
     ]
     if vague:
         detail = "The answers for them are typically almost as wide as the prior."
-        advice = "" if found["model"]["has_density"] else "Without a density, too little training looks the same."
+        advice = "" if found["model"]["has_density"] else "Without a density, too little training can look the same."
         yield Finding(
             "note", "uninformed", f"Such data say little about {_listed(vague[:4], len(vague))}.", detail, advice
         )
