@@ -21,7 +21,7 @@ from sccnf.files import output
 from sccnf.files.atomic import check_outputs
 from sccnf.files.data import Data, as_constants
 from sccnf.files.saved import read_saved, write_saved
-from sccnf.files.table import Array
+from sccnf.files.table import Array, Headings
 from sccnf.guide import named, storage, training
 from sccnf.guide.settings import Settings
 from sccnf.inference import display
@@ -198,13 +198,18 @@ class Guide:
         return named.log_prob(self._posterior, bind_values(self._binder, values, with_latents=True))
 
     def check(
-        self, data: "Data | None" = None, *, simulations: int | None = None, seed: int = 0, progress: bool = False
+        self,
+        data: "Data | None" = None,
+        *,
+        columns: Headings | None = None,
+        simulations: int | None = None,
+        seed: int = 0,
+        progress: bool = False,
     ) -> "Report":
         """Test the guide on fresh simulations, and compare a sample of ``data`` with them."""
         from sccnf.inference.check.run import check
 
-        table = None if data is None else self._binder.bind(data, designs_only=True)
-        return check(self._trained, self._binder, table, simulations, seed, progress)
+        return check(self._trained, self._binder, data, columns, simulations, seed, progress)
 
     def to_pyro(self, data: "Data | None" = None) -> "PyroGuide":
         """The flow as a Pyro guide for ``model.to_pyro()``, of one data set that is given here or with each call."""

@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from sccnf.cli.options import Commands, add_command, add_seed_and_device, whole_number
+from sccnf.cli.options import Commands, add_columns, add_command, add_seed_and_device, columns_of, whole_number
 from sccnf.errors import SccnfError
 
 
@@ -12,6 +12,7 @@ def register(commands: Commands) -> None:
     parser = add_command(commands, "check", "test a trained guide on simulations, and your data against them", run)
     parser.add_argument("guide", metavar="MODEL.sccnf")
     parser.add_argument("--data", metavar="TABLE", help="data sets to compare, and to take sizes and inputs from")
+    add_columns(parser)
     parser.add_argument("-o", "--output", metavar="FILE", help="write the whole report, as .html or .json")
     parser.add_argument("--json", action="store_true", help="print the whole report as JSON")
     parser.add_argument(
@@ -22,6 +23,7 @@ def register(commands: Commands) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    columns = columns_of(options)
     if Path(options.guide).suffix.lower() == ".ppl":
         raise SccnfError(f"{options.guide} is a model, but this command checks a guide: make one with `sccnf train`")
     import sccnf
@@ -34,7 +36,9 @@ def run(options: argparse.Namespace) -> None:
     guide = sccnf.load(options.guide, device=options.device)
     if not isinstance(guide, sccnf.Guide):
         raise SccnfError(f"{options.guide} holds a field: use `sccnf field evaluate`")
-    report = guide.check(options.data, simulations=options.simulations, seed=options.seed, progress=True)
+    report = guide.check(
+        options.data, columns=columns, simulations=options.simulations, seed=options.seed, progress=True
+    )
     if options.output:
         report.save(options.output)
     if options.json:

@@ -236,7 +236,7 @@ def test_a_simulator_predicts_with_shared_noise_but_has_no_weights():
 
 def test_a_report_that_compares_a_blank_is_blank():
     model = sccnf.compile_source(NORMAL + "\nreport above = y > mu").to_pyro({"y": [9, NAN, -9]})
-    assert np.array_equal(model()["above"], [1, NAN, 0], equal_nan=True)
+    assert np.array_equal(poutine.trace(model)()["above"], [1, NAN, 0], equal_nan=True)
 
 
 @pytest.mark.parametrize(

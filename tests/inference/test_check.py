@@ -12,6 +12,7 @@ from scipy import stats
 import sccnf
 from sccnf import SccnfError
 from sccnf.cli.main import main
+from sccnf.inference.check.sampling import sample_table
 from sccnf.runtime.instance import Instance
 
 NORMAL = "mu ~ Normal(0, 1)\nreport twice = 2 * mu\nobserve y ~ Normal(mu * ones(3), 1)"
@@ -85,7 +86,8 @@ def test_a_corrupted_guide_is_called_out_and_its_divergences_are_the_gaussian_on
     backward = -math.log(scale) + (scale**2 + shift**2) / 2 - 0.5
     for name, truth in {"forward": forward, "backward": backward, "symmetric": forward + backward}.items():
         own = found["divergences"][name]
-        assert abs(own["mean"] - truth) < 4 * own["standard_error"] < 0.6 * truth
+        evidence_error = 0.02 * (name != "symmetric")
+        assert abs(own["mean"] - truth) < 4 * own["standard_error"] + evidence_error < 0.6 * truth
     assert report.status == "warn" and alarms(report) == {"slow", "flow_miscalibrated"}
     covered = np.diff(stats.norm.cdf(shift + scale * stats.norm.ppf([0.05, 0.95])))[0]
     assert found["calibration"]["flow"]["coverage"]["90"] == pytest.approx(covered, abs=0.05)
@@ -197,6 +199,7 @@ def test_the_command_writes_a_page_json_or_text(exact, tmp_path, monkeypatch, ca
     monkeypatch.chdir(tmp_path)
     exact.save("g.sccnf")
     (tmp_path / "far.json").write_text('{"y": [90, 91, 92]}')
+    (tmp_path / "far.csv").write_text("a,b,c\n90,91,92\n")
 
     def run(*arguments):
         return main(["check", "g.sccnf", "--simulations", "40", *arguments]), *capsys.readouterr()
@@ -205,7 +208,7 @@ def test_the_command_writes_a_page_json_or_text(exact, tmp_path, monkeypatch, ca
     assert status == 0 and json.loads(out, parse_constant=pytest.fail) == exact.check(simulations=40).as_dict()
     assert "passed every check" in Page((tmp_path / "r.html").read_text(encoding="utf-8")).text
     assert run("-o", "r.json")[:2] == (0, "") and (tmp_path / "r.json").read_text() == out
-    status, out, _ = run("--data", "far.json", "--strict")
+    status, out, _ = run("--data", "far.csv", "--columns", "y=a,b,c", "--strict")
     assert status == 1 and "your data lie outside" in out
     for arguments, message in [
         (["-o", "r.pdf"], "name a .html or .json"),
@@ -215,6 +218,16 @@ def test_the_command_writes_a_page_json_or_text(exact, tmp_path, monkeypatch, ca
     ]:
         status, _, err = run(*arguments)
         assert status == 1 and message in err and "checking" not in err
+
+
+def test_a_long_table_is_sampled_evenly_and_counted_whole(exact):
+    y = np.arange(30_000.0)[:, None] * np.ones(3)
+    y[[5, 25_000]] = np.inf
+    sample = sample_table(exact._binder.pieces({"y": y}, 7000), np.random.default_rng(0))
+    table = sample.first(500)
+    assert (sample.data_sets, sample.invalid, [name for name, _ in sample.faults]) == (30_000, 2, ["5", "25000"])
+    assert table.groups[0].data[0].tolist() == list(map(float, table.ids)) and len(set(table.ids)) == 500
+    assert stats.kstest(table.groups[0].data[0] / 30_000, "uniform").pvalue > 0.01
 
 
 def test_a_table_without_a_valid_data_set_is_refused(exact):

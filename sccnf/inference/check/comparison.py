@@ -18,28 +18,16 @@ from sccnf.compiler.program import Site
 from sccnf.files.table import Array
 from sccnf.inference.check.calibration import FALSE_ALARM, ranks
 from sccnf.inference.check.outcomes import examples, histogram
-from sccnf.inference.check.trials import Trials, take
+from sccnf.inference.check.trials import Trials
 from sccnf.runtime.binding import DataSets, site_values
 from sccnf.runtime.instance import Instance
 from sccnf.runtime.model import Runtime
 from sccnf.runtime.pieces import sets_at_once
 
 TOP_SHARE = 0.1
-_MOST_EXTENTS = 24
 _FEWEST_REPLICATES, _MOST_REPLICATES, _REPLICATE_WORK = 39, 4999, 8_000_000
 _FEWEST_RESIDUALS = 4
 _MOST_SHOWN = 12
-
-
-def sample_rows(table: DataSets, count: int, rng: np.random.Generator) -> DataSets:
-    """Valid data sets at random. Each extent costs a run of its own, so only the first few that turn up are used."""
-    rows = np.concatenate([group.rows for group in table.groups])
-    numbers = {extent: k for k, extent in enumerate(dict.fromkeys(group.extent for group in table.groups))}
-    extents = np.concatenate([np.full(len(group.rows), numbers[group.extent]) for group in table.groups])
-    order = rng.permutation(len(rows))
-    _, first = np.unique(extents[order], return_index=True)
-    used = extents[order][np.sort(first)[:_MOST_EXTENTS]]
-    return take(table, np.sort(rows[order[np.isin(extents[order], used)][:count]]))
 
 
 def compare_with_prior(runtime: Runtime, table: DataSets) -> list[dict[str, Any]]:

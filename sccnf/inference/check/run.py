@@ -14,6 +14,8 @@ from sccnf.compiler.masks import Mask
 from sccnf.compiler.program import Extent
 from sccnf.devices import seeded
 from sccnf.errors import SccnfError
+from sccnf.files.data import Data
+from sccnf.files.table import Headings
 from sccnf.guide.training import Trained
 from sccnf.inference.check import comparison
 from sccnf.inference.check.calibration import FALSE_ALARM
@@ -22,12 +24,14 @@ from sccnf.inference.check.leftovers import unused_information
 from sccnf.inference.check.outcomes import describe_outcomes, examples, shortened
 from sccnf.inference.check.quantities import FEWEST_SETS, describe_quantities
 from sccnf.inference.check.report import Report
+from sccnf.inference.check.sampling import TableSample, sample_table
 from sccnf.inference.check.trials import Answerer, simulate, take
 from sccnf.inference.check.verdict import judge
-from sccnf.runtime.binding import Binder, DataSets
+from sccnf.runtime.binding import Binder
 from sccnf.runtime.designs import Designs
 
 _FORMAT = 1
+_ROWS_AT_ONCE = 10_000
 _USUAL_SIMULATIONS, _FEWEST_SIMULATIONS, _MOST_SIMULATIONS = 1000, 100, 100_000
 _USUAL_WORK, _COST_OF_FFJORD = 60_000, 10
 _CHECKED_SHARE, _FEWEST_CHECKED = 0.25, 40
@@ -37,7 +41,13 @@ _ATYPICAL_BY_CHANCE = 0.005  # the flag aims at 0.001, but only roughly
 
 @torch.no_grad()
 def check(
-    trained: Trained, binder: Binder, table: DataSets | None, simulations: int | None, seed: int, progress: bool
+    trained: Trained,
+    binder: Binder,
+    data: "Data | None",
+    columns: Headings | None,
+    simulations: int | None,
+    seed: int,
+    progress: bool,
 ) -> Report:
     runtime = trained.posterior.runtime
     if simulations is not None and simulations not in range(FEWEST_SETS, _MOST_SIMULATIONS + 1):
@@ -50,25 +60,27 @@ def check(
     if not is_drawn:
         found["left_out"]["picture"] = "The graph and its mask are too large to draw."
     bar = tqdm(
-        desc="checking", total=3 + (table is not None), disable=not progress, bar_format="{l_bar}{bar}| {elapsed}"
+        desc="checking", total=3 + 2 * (data is not None), disable=not progress, bar_format="{l_bar}{bar}| {elapsed}"
     )
     with seeded(seed, runtime.device), bar:
+        rng, sample = np.random.default_rng(seed), None
+        if data is not None:
+            sample = sample_table(binder.pieces(data, _ROWS_AT_ONCE, designs_only=True, columns=columns), rng)
+            bar.update()
         try:
-            designs = Designs(runtime, table)
+            designs = Designs(runtime, sample.first() if sample else None)
         except SccnfError:
-            if table is not None:
-                raise
             found["left_out"]["simulations"] = (
                 "This guide took its sizes or inputs from a table, so it needs such a table to simulate from."
             )
         else:
             # The answers must not reuse the random numbers that made the truth.
-            answerer = Answerer(trained, binder, (seed + 1) % 2**32, np.random.default_rng(seed))
+            answerer = Answerer(trained, binder, (seed + 1) % 2**32, rng)
             count = int(simulations or _affordable(trained, designs))
             checked = min(count, max(_FEWEST_CHECKED, int(_CHECKED_SHARE * count)))
             _on_simulations(found, answerer, designs, count, checked, bar)
-            if table is not None:
-                _on_data(found, answerer, table, checked)
+            if sample is not None:
+                _on_data(found, answerer, sample, checked)
         bar.update(bar.total - bar.n)
     return Report({"format": _FORMAT, "verdict": judge(found), **found}, mask if is_drawn else None)
 
@@ -143,20 +155,19 @@ def _on_simulations(
     bar.update()
 
 
-def _on_data(found: dict[str, Any], answerer: Answerer, table: DataSets, count: int) -> None:
+def _on_data(found: dict[str, Any], answerer: Answerer, table: TableSample, count: int) -> None:
     runtime, left_out = answerer.binder.runtime, found["left_out"]
-    if not all(group.is_observed for group in table.groups):
+    sample, sizes = table.first(count), answerer.trained.sizes
+    if not all(group.is_observed for group in sample.groups):
         left_out["data"] = "The table lacks observations, so it only supplied sizes and inputs for the simulations."
         return
-    sample, sizes = comparison.sample_rows(table, count, answerer.rng), answerer.trained.sizes
-    faults = sorted(table.faults)
-    outside = [x for x in table.groups if any(not sizes[size][0] <= n <= sizes[size][1] for size, n in x.extent.sizes)]
+    outside = [own for own in table.sizes if any(not sizes[size][0] <= n <= sizes[size][1] for size, n in own)]
     found["data"] = data = {
-        "data_sets": len(table.ids),
+        "data_sets": table.data_sets,
         "sampled": len(sample.ids),
-        "invalid": len(faults),
-        "faults": [{"id": shortened(table.ids[row]), "reason": shortened(table.faults[row])} for row in faults[:3]],
-        "outside_trained_sizes": sum(len(group.rows) for group in outside),
+        "invalid": table.invalid,
+        "faults": [{"id": shortened(name), "reason": shortened(reason)} for name, reason in table.faults],
+        "outside_trained_sizes": sum(table.sizes[own] for own in outside),
         "ranges": comparison.compare_with_prior(runtime, sample),
         "answers": None,
         "atypical": None,

@@ -77,12 +77,12 @@ def result_shapes(runtime: Runtime, extents: list[Extent]) -> dict[str, tuple[in
 
 
 def take(table: DataSets, rows: Array) -> DataSets:
-    """Some valid rows, given in rising order, as a table of their own whose groups go by number, not by label."""
+    """Some valid rows, given in rising order, as a table of their own."""
     groups = []
     for group in table.groups:
         if len(kept := np.flatnonzero(np.isin(group.rows, rows))):
             own = np.searchsorted(rows, group.rows[kept])
-            groups.append(replace(group, rows=own, data=group.data[:, kept], labels={}))
+            groups.append(replace(group, rows=own, data=group.data[:, kept]))
     return DataSets([table.ids[row] for row in rows], groups, {})
 
 
