@@ -11,7 +11,7 @@ from sccnf.compiler.inverse import Inverse
 from sccnf.compiler.program import Ints, Site
 from sccnf.errors import SccnfError
 
-MASKS = ("faithful", "dense", "random")
+MASKS = ("faithful", "dense", "random", "none")
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +69,10 @@ class Mask:
 
 
 def build_mask(inverse: Inverse, kind: str = "faithful", seed: int = 0) -> Mask:
-    """``dense`` reads all that is drawn or known before; ``random`` has as many edges as ``faithful``."""
+    """``dense`` reads all that is drawn or known before; ``random`` has as many edges as ``faithful``.
+
+    ``none`` is for a flow that ignores the graph; its start and its order of nodes are those of ``dense``.
+    """
     order = inverse.continuous
     parents = [[inverse.rank[parent] for parent in inverse.parents[latent]] for latent in order]
     data = None

@@ -16,6 +16,10 @@ SETTINGS = ("objective", "flow", "mask", "start", "width", "depth", "augment")
 
 def add_model(parser: argparse.ArgumentParser, metavar: str = "MODEL.ppl") -> None:
     parser.add_argument("model", metavar=metavar)
+    add_constants(parser)
+
+
+def add_constants(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("model")
     group.add_argument("--const", action="append", metavar="FILE", help="constants from JSON, npz or safetensors")
     group.add_argument(
@@ -36,7 +40,7 @@ def add_training(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--flow", choices=("staged", "ffjord"), help="closed-form, or integrated (default staged)")
     group.add_argument(
-        "--mask", choices=("faithful", "dense", "random"), help="what each latent reads (default faithful)"
+        "--mask", choices=("faithful", "dense", "random", "none"), help="what each latent reads (default faithful)"
     )
     group.add_argument(
         "--start",

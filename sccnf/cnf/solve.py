@@ -29,6 +29,7 @@ class Solver:
         tolerance: Adaptive methods: the relative and absolute error allowed in one step of the worst row.
         steps: Fixed methods: equal steps between each two of the given times.
         adjoint: Differentiate by solving backwards, in constant memory, rather than through the steps.
+        first_step: Adaptive methods: the share of each interval to try first; by default a cautious guess.
         max_steps: Adaptive methods give up after this many steps between two of the given times.
     """
 
@@ -37,6 +38,7 @@ class Solver:
     steps: int = 1
     adjoint: bool = False
     max_steps: int = 2000
+    first_step: float | None = None
 
     def __post_init__(self) -> None:
         if self.method not in ADAPTIVE_METHODS + FIXED_METHODS:
@@ -137,6 +139,8 @@ def _solve(dynamics: _Dynamics, state: State, context: Sequence[Tensor], ends: T
     options: dict[str, Any] = {}
     if adaptive:
         options = {"step_t": ends, "max_num_steps": solver.max_steps}
+        if solver.first_step is not None:
+            options["first_step"] = solver.first_step * (high - low)
         options["norm"] = lambda parts: _worst_row_norm(parts[:moving])
     settings = {"method": solver.method, "rtol": solver.tolerance, "atol": solver.tolerance, "options": options}
     if adjoint:

@@ -1,78 +1,55 @@
 """The flow of Weilbach et al. (2020): FFJORD whose every layer is masked and gated by time."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-
 import torch
 from torch import Tensor, nn
 
-from sccnf.cnf.activations import tanh
-from sccnf.cnf.masked import MaskedLayer, read, with_spare
+from sccnf.cnf.gated import GatedLayer, GatedVelocity
 from sccnf.cnf.solve import Solver, integrate
-from sccnf.cnf.velocity import Divergence, autograd_divergence
+from sccnf.cnf.velocity import Divergence
 from sccnf.compiler.plates import Layout
-from sccnf.guide.board import Board
 from sccnf.guide.flow import Context, Flow
-
-
-class MaskedVelocity(nn.Module):
-    """dz/dt for rows of (nodes × copies). Each layer reads a node's own channels, then its ``slots``'.
-
-    With a triangular mask, a node's velocity depends on the node itself only through its own channels.
-    So one tangent pass along those gives the whole diagonal of the Jacobian, and the exact divergence.
-    """
-
-    def __init__(self, layers: nn.ModuleList, board: Board, is_triangular: bool) -> None:
-        super().__init__()
-        self.layers, self.families, self.is_triangular = layers, board.all_families, is_triangular
-        nodes = torch.arange(len(board), device=board.parents.device)[:, None]
-        self.slots = torch.cat([nodes, board.parents], 1) if is_triangular else (nodes + nodes.T) % len(board)
-
-    def forward(self, t: Tensor, z: Tensor, context: Sequence[Tensor]) -> Tensor:
-        return self._run(t, z, context[0], with_tangent=False)[0]
-
-    def with_divergence(self, t: Tensor, z: Tensor, context: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        if not self.is_triangular:
-            return autograd_divergence(self, t, z, context, None)
-        velocity, tangent = self._run(t, z, context[0], with_tangent=True)
-        assert tangent is not None
-        return velocity, tangent.diagonal(0, 1, 2).sum((0, -1)).flatten()
-
-    def _run(self, t: Tensor, z: Tensor, drive: Tensor, with_tangent: bool) -> tuple[Tensor, Tensor | None]:
-        h = z.T.reshape(-1, len(self.slots), len(z) // drive.shape[-1], drive.shape[-1]).transpose(0, 1)
-        tangent = None
-        if with_tangent:
-            identity = torch.eye(h.shape[1], dtype=z.dtype, device=z.device)
-            tangent = identity[None, :, :, None, None].expand(len(h), -1, -1, 1, 1)
-        drives = drive[:, :, None].split([layer.get_parameter("bias").shape[1] for layer in self.layers], 1)
-        for layer, own_drive in zip(self.layers, drives, strict=True):
-            assert isinstance(layer, MaskedLayer)
-            h, tangent = layer.with_tangent(read(with_spare(h), self.slots), tangent, self.families, own_drive, t)
-        return h.transpose(0, 1).reshape(z.shape[::-1]).T, tangent
+from sccnf.guide.settings import Settings
 
 
 class Ffjord(Flow):
     """All latents move at once, from noise at t = 0 to the start's whitened coordinates at t = 1.
 
     Steps are adaptive, in training too: on a fixed grid, training learns to exploit the grid.
+    With no mask it is plain FFJORD: the layers have a single node, whose channels are all the latents.
+
+    Attributes:
+        evaluations: Of the velocity, in the latest solve.
     """
 
-    def __init__(self, layout: Layout, channels: int, depth: int, augment: int, is_dense: bool) -> None:
+    def __init__(self, layout: Layout, settings: Settings) -> None:
         super().__init__()
-        families, self.copies, self.is_dense = len(layout.families), 1 + augment, is_dense
-        slots = families if is_dense else 1 + layout.width
-        sizes = [self.copies, *[channels] * depth]
+        self.copies, self.mask, self.evaluations = 1 + settings.augment, settings.mask, 0
+        families, slots, moving = len(layout.families), 1 + layout.width, self.copies
+        if self.mask == "dense":
+            slots = families
+        elif self.mask == "none":
+            families, slots, moving = 1, 1, families * self.copies
+        self.sizes = [*[settings.channels] * settings.depth, moving]
         self.layers = nn.ModuleList(
-            MaskedLayer(families, slots * size, channels, tanh, gated=True) for size in sizes[:-1]
+            GatedLayer(families, slots * size, settings.channels, gain=0.5) for size in [moving, *self.sizes[:-2]]
         )
-        self.layers.append(MaskedLayer(families, slots * channels, self.copies, None, gain=0.01, gated=True))
-        self.drive_channels = depth * channels + self.copies
-        self.solver, self.training_solver = Solver(tolerance=1e-5), Solver(tolerance=1e-3)
-        #: Hutchinson's estimate is noisy, so weights never use it.
-        self.training_divergence: Divergence = "hutchinson" if is_dense else "exact"
+        self.layers.append(GatedLayer(families, slots * settings.channels, moving, gain=0.01))
+        self.drive_channels = sum(self.sizes)
+        #: For answers; for draws and scores during training; and for gradients, which bear the most error.
+        self.solver, self.training_solver = Solver(tolerance=1e-5), Solver(tolerance=3e-4, first_step=0.2)
+        self.learning_solver = Solver(tolerance=3e-3, first_step=0.25)
+        #: Hutchinson's estimate is noisy, so weights never use it, and training only where the exact one is dear.
+        is_dear = self.mask in ("dense", "none") and settings.depth != 2
+        self.learning_divergence: Divergence = "hutchinson" if is_dear else "exact"
 
-    def velocity(self, context: Context) -> MaskedVelocity:
-        return MaskedVelocity(self.layers, context.board, not self.is_dense)
+    def velocity(self, context: Context, draws: int) -> tuple[GatedVelocity, list[Tensor]]:
+        """The ODE on rows (draws × sets, dimensions), and its context."""
+        board = context.board
+        nodes = torch.arange(len(context.drive), device=context.drive.device)[:, None]
+        is_triangular = self.mask not in ("dense", "none")
+        slots = torch.cat([nodes, board.parents], 1) if is_triangular else (nodes + nodes.T) % len(nodes)
+        drives = [drive.repeat(1, 1, draws) for drive in context.drive.split(self.sizes, 1)]
+        return GatedVelocity(self.layers, board.all_families, slots, is_triangular), drives
 
     def from_noise(self, noise: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         board, start = context.board, context.start
@@ -89,13 +66,15 @@ class Ffjord(Flow):
 
     def _solve(self, z: Tensor, times: tuple[float, float], context: Context) -> tuple[Tensor, Tensor]:
         is_learning = torch.is_grad_enabled() and self.training
-        solver = self.training_solver if self.training else self.solver
+        solver = self.learning_solver if is_learning else self.training_solver if self.training else self.solver
+        velocity, drives = self.velocity(context, z.shape[1])
         solution = integrate(
-            self.velocity(context),
+            velocity,
             z.flatten(1).T.to(context.drive.dtype),
             times,
-            [context.drive],
-            solver=replace(solver, adjoint=solver.adjoint and is_learning),
-            divergence=self.training_divergence if is_learning else "exact",
+            drives,
+            solver=solver,
+            divergence=self.learning_divergence if is_learning else "exact",
         )
+        self.evaluations = solution.evaluations
         return solution.z.T.reshape(z.shape).double(), solution.log_det.view(z.shape[1:]).double()

@@ -15,6 +15,7 @@ from sccnf.guide.board import Board
 from sccnf.guide.encoder import Encoder
 from sccnf.guide.ffjord import Ffjord
 from sccnf.guide.flow import Context, Flow
+from sccnf.guide.plain import PlainEncoder
 from sccnf.guide.preparation import Preparation, Prepared
 from sccnf.guide.settings import Settings
 from sccnf.guide.staged import Staged
@@ -42,12 +43,13 @@ class Posterior(nn.Module):
         self.layout = layout = plan_layout(runtime.at(reference).mask, resized)
         board, channels = self.board(reference), settings.channels
         self.preparation = Preparation(layout, board, settings.start, has_blanks)
-        self.encoder = Encoder(self.preparation, board, max(channels, _FEWEST_SUMMARY_CHANNELS))
+        encoder, nodes = (PlainEncoder, 1) if settings.mask == "none" else (Encoder, len(layout.families))
+        self.encoder = encoder(self.preparation, board, max(channels, _FEWEST_SUMMARY_CHANNELS))
         self.flow: Flow = Staged(layout, channels, settings.depth, self.preparation.is_anchored)
         if settings.flow == "ffjord":
-            self.flow = Ffjord(layout, channels, settings.depth, settings.augment, settings.mask == "dense")
-        gain = 1.0 if settings.flow == "staged" else 0.1
-        self.drive = MaskedLayer(len(layout.families), self.encoder.outputs, self.flow.drive_channels, None, gain=gain)
+            self.flow = Ffjord(layout, settings)
+        gain = 1.0 if settings.flow == "staged" else 0.4
+        self.drive = MaskedLayer(nodes, self.encoder.outputs, self.flow.drive_channels, None, gain=gain)
         self.to(runtime.device)
 
     @property

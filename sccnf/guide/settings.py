@@ -16,7 +16,7 @@ class Settings:
 
     Attributes:
         start: The Gaussian that the flow corrects. ``auto`` lets a short trial choose between the first two.
-        width: Hidden channels for each latent; 0 for the flow's default.
+        width: Hidden channels for each latent, or in all if there is no mask; 0 for the flow's default.
         depth: Hidden layers that read the latents.
         augment: Extra dimensions for each latent of an ``ffjord`` flow.
     """
@@ -39,9 +39,11 @@ class Settings:
                 raise SccnfError(f"{name} must be between {least} and {most}, not {getattr(self, name)}")
         if self.augment and self.flow != "ffjord":
             raise SccnfError("augmenting dimensions need the `ffjord` flow")
+        if self.mask == "none" and self.flow != "ffjord":
+            raise SccnfError("only the `ffjord` flow can do without a mask: use the `dense` one")
         if self.start == "anchor" and self.mask == "random":
             raise SccnfError("the anchor needs every edge of the faithful mask, which a random mask lacks")
 
     @property
     def channels(self) -> int:
-        return self.width or (32 if self.flow == "staged" else 16)
+        return self.width or (32 if self.flow == "staged" else 64 if self.mask == "none" else 16)

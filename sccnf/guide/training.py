@@ -22,10 +22,11 @@ from sccnf.training.loop import History, fit
 from sccnf.training.schedule import Plateau, Schedule
 from sccnf.training.soap import Soap
 
-_RATE = {"staged": 8e-3, "ffjord": 1e-2}
+_RATE = {"staged": 8e-3, "ffjord": 2e-2}
 _MAX_GRADIENT_NORM = 5.0
 _PILOT_SETS, _PILOT_ELEMENTS = 4096, 4_000_000
-_TRIAL_SETS, _MOST_STRAYS = 192, 0.12
+_TRIAL_SETS = 192
+_MOST_STRAYS = {"staged": 0.12, "ffjord": 0.0}  # a bounded velocity cannot fetch mass from a far hill
 # What one nat of symmetric KL costs in answering one data set, counted in training steps: at least this,
 # and one for each node, since larger posteriors fall to the costly rungs sooner.
 _STEPS_PER_NAT = 3.0
@@ -121,7 +122,7 @@ def _with_start(designs: Designs, settings: Settings) -> Posterior:
         return calibrated(designs, settings)
     if can_anchor and settings.mask == "faithful":
         anchored = calibrated(designs, replace(settings, start="anchor"))
-        if anchored.layout.columns or stray_share(anchored, designs) <= _MOST_STRAYS:
+        if anchored.layout.columns or stray_share(anchored, designs) <= _MOST_STRAYS[settings.flow]:
             return anchored
     return calibrated(designs, replace(settings, start="least-squares"))
 

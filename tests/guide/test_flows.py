@@ -157,17 +157,17 @@ def test_torchdiffeq_reproduces_the_closed_form(source, start):
     torch.testing.assert_close(solution.log_det, log_det.flatten(), atol=1e-8, rtol=0)
 
 
-@pytest.mark.parametrize("augment", [0, 2])
-def test_one_tangent_pass_gives_the_exact_divergence(augment):
-    posterior = scrambled(MODELS["circuit"], flow="ffjord", augment=augment, depth=3)
+@pytest.mark.parametrize(("augment", "depth"), [(0, 1), (0, 2), (2, 2), (1, 3)])
+@pytest.mark.parametrize(
+    ("name", "mask"), [("circuit", "faithful"), ("plate", "faithful"), ("circuit", "dense"), ("circuit", "none")]
+)
+def test_the_velocity_knows_its_exact_divergence(name, mask, augment, depth):
+    posterior = scrambled(MODELS[name], flow="ffjord", mask=mask, augment=augment, depth=depth)
     context = conditioned(posterior, sets=2)
-    velocity, z, t = (
-        posterior.flow.velocity(context),
-        posterior.noise(context, 3).flatten(1).T,
-        torch.tensor(0.3).double(),
-    )
+    velocity, drives = posterior.flow.velocity(context, 3)
+    z, t = posterior.noise(context, 3).flatten(1).T, torch.tensor(0.3).double()
     torch.testing.assert_close(
-        velocity.with_divergence(t, z, [context.drive]), autograd_divergence(velocity, t, z, [context.drive], None)
+        velocity.with_divergence(t, z, drives), autograd_divergence(velocity, t, z, drives, None)
     )
 
 

@@ -1,0 +1,27 @@
+"""The summary of the data for a flow with no mask."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import silu
+
+from sccnf.cnf.masked import MaskedLayer
+from sccnf.guide.board import Board
+from sccnf.guide.preparation import Preparation, Prepared
+
+_ONLY = slice(0, 1)
+
+
+class PlainEncoder(nn.Module):
+    """The two layers of ``Encoder``, for a single node that reads everything."""
+
+    def __init__(self, preparation: Preparation, board: Board, channels: int) -> None:
+        super().__init__()
+        inputs = len(board.direct) * (1 + preparation.has_blanks) + len(board) * preparation.node_features
+        self.first = MaskedLayer(1, inputs, channels, silu)
+        self.second = MaskedLayer(1, channels, channels, silu, gain=1.5)
+        self.outputs = 2 * channels
+
+    def forward(self, prepared: Prepared) -> Tensor:
+        """Shaped (1, outputs, sets)."""
+        own = self.first(torch.cat([prepared.direct.flatten(0, 1), prepared.anchored.flatten(0, 1)])[None], _ONLY)
+        return torch.cat([own, self.second(own, _ONLY)], 1)
