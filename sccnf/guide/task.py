@@ -9,12 +9,14 @@ from torch import Tensor
 from sccnf.cnf.solve import SolverError
 from sccnf.compiler.program import Extent
 from sccnf.guide.examples import Contrast, Examples, contrast, own_examples, simulated_examples
-from sccnf.guide.objective import contrastive_loss, forward_loss, trimmed_mean
-from sccnf.guide.posterior import Posterior
+from sccnf.guide.objective import backward_loss, contrastive_loss, forward_loss, trimmed_mean
+from sccnf.guide.posterior import Posterior, log_normal
+from sccnf.guide.preparation import Prepared
 from sccnf.runtime.designs import Designs
+from sccnf.runtime.ode import roughly
 
 _DRAWS = 3
-_SETS = 128
+_SETS = {"staged": 128, "ffjord": 64}
 _STEPS_PER_BLOCK = 8
 _REUSE = 4
 _SHUFFLED_BLOCKS = 3  # so that consecutive steps see different extents
@@ -58,6 +60,8 @@ class GuideTask:
                 self._batches += self._next_block(done)
             self._batches = [self._batches[k] for k in torch.randperm(len(self._batches)).tolist()]
         batch = self._batches.pop()
+        if self.objective == "backward":
+            return self._backward_loss(batch.prepared)
         log_q = self.posterior.log_prob(batch.u, self.posterior.condition(batch.prepared))
         if len(log_q) == 1:
             return forward_loss(log_q)
@@ -78,9 +82,27 @@ class GuideTask:
             total += held.weight * trimmed_mean(terms)
         return total / sum(held.weight for held in self._held_out)
 
+    @roughly()
+    def _backward_loss(self, prepared: Prepared) -> Tensor:
+        posterior, board = self.posterior, prepared.board
+        context = posterior.condition(prepared)
+        noise = posterior.noise(context, 1)
+        u, log_det = posterior.from_noise(noise, context)
+        u.register_hook(lambda gradient: gradient.nan_to_num(0, 0, 0))
+        return backward_loss(
+            log_normal(noise) - log_det - log_normal(u[len(board) :]),
+            board.instance.log_joint(u[: len(board)], prepared.data),
+            lambda: posterior.log_prob(u.detach().nan_to_num(0, 0, 0), context),
+        )
+
     def _batch_sets(self, extent: Extent, points: int) -> int:
         board = self.posterior.board(extent)
-        sets = _SETS * (1 + _DRAWS) // points * (8 if self.posterior.runtime.device.type == "cuda" else 1)
+        sets = (
+            _SETS[self.posterior.settings.flow]
+            * (1 + _DRAWS)
+            // points
+            * (8 if self.posterior.runtime.device.type == "cuda" else 1)
+        )
         rows = sum(map(len, board.rows))
         return max(
             2, min(sets, max(16, _NODES_IN_A_BATCH // (max(1, len(board)) * points)), _ROWS_IN_A_BATCH // max(1, rows))
@@ -102,11 +124,11 @@ class GuideTask:
         is_early = (
             self.objective == "symmetric" and not self.posterior.preparation.is_anchored and done < _FORWARD_SHARE
         )
-        draws = 0 if self.objective == "forward" or is_early else _DRAWS
+        draws = 0 if self.objective == "forward" or is_early else 1 if self.objective == "backward" else _DRAWS
         examples = self._next_examples(1 + draws)
         if not len(examples.prepared.board):  # an empty plate has left nothing to learn
             return []
-        if draws or examples.u is None:
+        if draws == _DRAWS or examples.u is None:
             block = contrast(self.posterior, examples, _DRAWS)
             examples.u = block.refresh()
         else:
@@ -119,7 +141,7 @@ class GuideTask:
         if designs.groups and all(x.is_observed for x in designs.groups) and points > 1 and torch.rand(()) < _OWN_SHARE:
             # These are kept for good, so that each one's draw has time to find its posterior.
             rows = sum(len(group.rows) for group in designs.groups)
-            if len(self._own) < min(_KEPT_BLOCKS, len(designs.groups) + rows // (_SETS * _STEPS_PER_BLOCK)):
+            if len(self._own) < min(_KEPT_BLOCKS, len(designs.groups) + rows // (_SETS["staged"] * _STEPS_PER_BLOCK)):
                 own = designs.choose_group()
                 sets = _STEPS_PER_BLOCK * self._batch_sets(own.extent, points)
                 self._own.append(own_examples(self.posterior, own, sets))

@@ -42,16 +42,28 @@ def gaussian_points(loc, scale, sets=400_000):
     return q.log_prob(points), torch.distributions.Normal(0.0, 1.0).log_prob(points), q
 
 
-@pytest.mark.parametrize("objective", ["forward", "backward", "symmetric"])
+@pytest.mark.parametrize("objective", ["forward", "symmetric"])
 def test_loss_has_the_gradient_of_its_divergence(objective):
     parameters = torch.tensor([0.3, 0.85], requires_grad=True)
     log_q, log_p, q = gaussian_points(*parameters)
     p, kl = torch.distributions.Normal(0.0, 1.0), torch.distributions.kl_divergence
-    exact = kl(p, q) * (objective != "backward") + kl(q, p) * (objective != "forward")
+    exact = kl(p, q) + kl(q, p) * (objective != "forward")
     (found,) = torch.autograd.grad(
         contrastive_loss(log_q, log_p + 7, log_q.detach(), objective), parameters, retain_graph=True
     )
     torch.testing.assert_close(found, torch.autograd.grad(exact, parameters)[0], atol=0.01, rtol=0)
+
+
+def test_the_backward_kl_finds_a_posterior_far_narrower_than_the_prior():
+    model = sccnf.compile_source("a ~ Normal(0, 5)\nb ~ Normal(a, 0.1)\nobserve y ~ Normal(b, 0.1)")
+    draws = sccnf.train(model, steps=300, objective="backward", start="prior").sample({"y": 2.0}, 4000, seed=0)
+    assert (draws["a"].mean(), draws["a"].std()) == pytest.approx((2.0, math.sqrt(0.02)), abs=0.04)
+
+
+def test_the_backward_kl_keeps_to_where_the_data_allow():
+    model = sccnf.compile_source("mu ~ Normal(0, 1)\nobserve y ~ Uniform(mu - 0.5, mu + 0.5)")
+    draws = sccnf.train(model, steps=200, objective="backward", start="prior").sample({"y": 1.0}, 4000, seed=0)
+    assert ((draws["mu"] - 1).abs() < 0.5).double().mean() > 0.85  # the prior has 0.24 there
 
 
 def test_the_reported_symmetric_kl_is_unbiased():
