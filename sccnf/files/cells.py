@@ -7,10 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sccnf.files.delimited import MISSING, parse_numbers
+from sccnf.files.delimited import MISSING, NUMBER, parse_numbers
 from sccnf.files.table import Array
 
 _CENSORED = re.compile(r"([<>≤≥])=?\s*(.+)")
+_GROUPED = re.compile(r"[-+\N{MINUS SIGN}]?[1-9]\d{0,2}([\s'’]\d{3})+([.,]\d*)?")
+_PLAIN = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {ord("_"): ord("?")}
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ def to_numbers(cells: Sequence[object] | Array, decimal_comma: bool = False) -> 
     censored, faults = np.zeros(len(cells), np.int8), {}
     if isinstance(cells, np.ndarray) and cells.dtype.kind in "biuf":
         return Cells(cells.astype(np.float64), censored, {})
-    texts = [cell if isinstance(cell, str) else as_text(cell) for cell in cells]
+    texts = [_plain_digits(cell) if isinstance(cell, str) else as_text(cell) for cell in cells]
     values = parse_numbers(texts, decimal_comma)
     for place in np.flatnonzero(np.isnan(values)).tolist():
         text = texts[place].strip()
@@ -56,9 +58,18 @@ def to_numbers(cells: Sequence[object] | Array, decimal_comma: bool = False) -> 
                     -1 if limit[1] in "<≤" else 1,
                 )
             if np.isnan(values[place]):
-                faults[place] = text
+                faults[place] = as_text(cells[place])
     return Cells(values, censored, faults)
 
 
 def not_a_number(name: str, text: str) -> str:
-    return f"{name} is `{text[:40]}`, which is not a number"
+    problem = "which is not a number"
+    if NUMBER.fullmatch(text):
+        problem = "in which a comma or point may mark decimals or thousands: write all numbers like 1234.5"
+    return f"{name} is `{text[:40]}`, {problem}"
+
+
+def _plain_digits(text: str) -> str:
+    """Undo full-width digits and grouping by spaces or apostrophes. Python alone would also read `1_2` as 12."""
+    text = text.translate(_PLAIN).strip()
+    return re.sub(r"[\s'’]", "", text) if _GROUPED.fullmatch(text) else text

@@ -17,8 +17,9 @@ _STATISTIC = re.compile(r"(sd|se|sem|st(d|andard)?\W*(dev\w*|err\w*)?|%?cv|var\w
 _NOTE = re.compile(r"\W*[^\W\d].*[:\s].*", re.DOTALL)
 
 
-def is_summary(cells: Sequence[str]) -> bool:
-    return bool(_SUMMARY.fullmatch(_label(cells))) or _is_note(cells)
+def may_close(cells: Sequence[str]) -> bool:
+    """Whether a row reads as a summary or a note, wherever it stands."""
+    return bool(_SUMMARY.fullmatch(_label(cells)) or _STATISTIC.fullmatch(_label(cells))) or _is_note(cells)
 
 
 def without_closing_rows(
@@ -45,7 +46,7 @@ def without_closing_rows(
         stands_apart = faults[k] is not None or lines[k] - lines[k - 1] > lines[1] - lines[0]
         if _SUMMARY.fullmatch(label) or (_is_note(rows[k]) and stands_apart):
             end = k
-        elif not _STATISTIC.fullmatch(label) and not _is_note(rows[k]):
+        elif not may_close(rows[k]):
             break
     if end < len(tail):
         rest = " and what follows it" * (end + 1 < len(tail))

@@ -1,16 +1,20 @@
 """From the rows of a wide or long table to data sets."""
 
 import math
+import re
+import warnings
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sccnf.errors import SccnfError
+from sccnf.errors import SccnfError, SccnfWarning
 from sccnf.files.arrow import to_numpy
 from sccnf.files.cells import Cells, not_a_number
 from sccnf.files.closing import without_closing_rows
+from sccnf.files.delimited import MISSING
 from sccnf.files.headings import filled_shape, find_columns
 from sccnf.files.parsing import distinct, labels_in, numbers_in, texts_in, uses_decimal_commas
 from sccnf.files.regroup import by_count, by_id
@@ -18,6 +22,10 @@ from sccnf.files.rows import Rows
 from sccnf.files.table import UNLIMITED, Block, Schema, Table
 
 _LABEL_WITHIN = 3  # columns, for the word that marks a closing row
+_NO_ID = re.compile(r"\W*(units?)?\W*", re.IGNORECASE)
+_HAS_A_VALUE = re.compile(
+    r"[-+<>=≤≥\s\N{MINUS SIGN}]*([.,]?\d(?!/)|(inf|true|false)$)", re.IGNORECASE
+)  # `1/h` is a unit
 
 
 class Columns:
@@ -37,18 +45,26 @@ class Columns:
             {self._id} if self._id is not None else set()
         )
         self._check_layout(used)
-        self._chosen = sorted(used | (set(range(min(_LABEL_WITHIN, len(rows.headings)))) - rows.depths.keys()))
-        numeric = [str(k) for name, own in self._columns.items() if name not in schema.labels for k in own]
+        is_one_set = self._by_line and self._id is None
+        spare = range(len(rows.headings))[: None if is_one_set else _LABEL_WITHIN]
+        self._spare = [k for k in spare if k not in used and k not in rows.depths]
+        self._chosen = sorted([*used, *self._spare])
+        self._numeric = [str(k) for name, own in self._columns.items() if name not in schema.labels for k in own]
         self._decimal_comma = uses_decimal_commas(
-            lambda: (batch[k].combine_chunks() for batch in self._batches() for k in numeric), rows.separator, place
+            lambda: (batch[k].combine_chunks() for batch in self._batches() for k in self._numeric),
+            rows.separator,
+            place,
         )
 
     def pieces(self, size: int) -> Iterator[Table]:
         count = 0
-        for piece in self._regrouped(size):
-            table = self._long(piece) if self._by_line else self._wide(piece, count)
-            count += len(table.ids)
-            yield table
+        try:
+            for piece in self._regrouped(size):
+                table = self._long(piece) if self._by_line else self._wide(piece, count)
+                count += len(table.ids)
+                yield table
+        except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
+            raise SccnfError(f"{self._rows.place}: a column holds neither numbers nor text: {error}") from error
         if not count:
             raise SccnfError(f"{self._rows.place} has a header but no rows")
 
@@ -63,8 +79,25 @@ class Columns:
             raise SccnfError(f"{rows.place}: the lists in `{rows.headings[k]}` do not have the axes of the model's")
 
     def _batches(self) -> Iterator[pa.Table]:
-        rows = self._rows
-        return without_closing_rows(rows.batches(self._chosen), self._id, lambda x: f"{rows.place}, {rows.where(x)}")
+        batches = without_closing_rows(self._rows.batches(self._chosen), self._id, self._describe)
+        for first in islice(batches, 1):
+            if self._is_units(first[:1]):
+                self._warn(f"{self._describe(first['line'][0].as_py())}: skipped a row of units")
+                first = first[1:]
+            if len(first):
+                yield first
+        yield from batches
+
+    def _is_units(self, row: pa.Table) -> bool:
+        """Words where numbers belong, in a row that cannot be a data set of its own."""
+        if self._id is None:
+            is_nameless = self._by_line and len(self._numeric) > 1
+        else:
+            is_nameless = _NO_ID.fullmatch(texts_in(row[str(self._id)].combine_chunks())[0].as_py())
+        cells = (texts_in(row[k].combine_chunks())[0].as_py() for k in self._numeric)
+        given = [cell for cell in cells if cell.lower() not in MISSING] if is_nameless else []
+        is_enough = len(given) >= (1 if self._id is not None else 2)
+        return is_enough and not any(map(_HAS_A_VALUE.match, given))
 
     def _regrouped(self, size: int) -> Iterator[pa.Table]:
         if not self._by_line:
@@ -86,6 +119,8 @@ class Columns:
         ids, owners = ["0"], np.zeros(len(piece), np.int64)
         if self._id is not None:
             ids, owners = distinct(piece[str(self._id)].combine_chunks())
+        else:
+            self._warn_of_unused_ids(piece)
         if "" in ids:
             where = self._where(piece, int((owners == ids.index("")).argmax()))
             raise SccnfError(f"{self._rows.place}, {where}: the id is blank: repeat it on every row")
@@ -111,6 +146,15 @@ class Columns:
                     faults.setdefault(int(rows[k]), f"{where}: {name} changes within one data set")
             blocks.append(Block(rows, arrays, censored))
         return Table(ids, blocks, faults, by_line=self._by_line)
+
+    def _warn_of_unused_ids(self, piece: pa.Table) -> None:
+        """Pooling many data sets by mistake would give a confident answer to the wrong question."""
+        for k in self._spare:
+            if 1 < len(set(distinct(piece[str(k)].combine_chunks())[0]) - {""}) <= len(piece) // 2:
+                heading = self._rows.headings[k]
+                advice = f'if `{heading}` tells data sets apart, use --columns id="{heading}"'
+                self._warn(f"{self._rows.place} has no `id`, so its {len(piece):,} rows are one data set; {advice}")
+                return
 
     def _parse(self, piece: pa.Table) -> tuple[Block, dict[int, str]]:
         """Each row's values, and the faults by row."""
@@ -159,6 +203,12 @@ class Columns:
 
     def _cells(self, name: str, column: pa.Array) -> Cells:
         return labels_in(column) if name in self._schema.labels else numbers_in(column, self._decimal_comma)
+
+    def _warn(self, message: str) -> None:
+        warnings.warn(message, SccnfWarning, stacklevel=1)
+
+    def _describe(self, line: int) -> str:
+        return f"{self._rows.place}, {self._rows.where(line)}"
 
     def _where(self, piece: pa.Table, row: int) -> str:
         return self._rows.where(piece["line"][int(row)].as_py())

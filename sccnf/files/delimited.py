@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from sccnf.errors import SccnfError
 
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "<na>"})
-COMMENT_MARKS = ("# ", "sep=")
+COMMENT_MARKS = ("# ", "sep=", "```")
 NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
@@ -42,7 +42,7 @@ def split_lines(lines: Iterable[str], separator: str) -> Any:
 
 
 def split_rows(text: str, separator: str, place: object) -> list[Row]:
-    """The rows that hold anything but a comment or Excel's `sep=` hint."""
+    """The rows that hold anything but a comment, Excel's `sep=` hint or a Markdown fence."""
     reader = split_lines(io.StringIO(text), separator)
     try:
         rows = [(reader.line_num, list(map(str.strip, cells))) for cells in reader]

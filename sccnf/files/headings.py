@@ -36,8 +36,8 @@ def check_columns(schema: Schema) -> None:
 
 
 def names_among(headings: Sequence[str], schema: Schema) -> list[str]:
-    """The required names and `id`, once for each heading that may hold one. The header is the row with the most."""
-    known = {name.casefold() for name in (*schema.required, "id")}
+    """The names of data and `id`, once for each heading that may hold one. The header is the row with the most."""
+    known = {name.casefold() for name in (*schema.required, *schema.expected, "id")}
     names = [name for heading in headings if (name := split_heading(heading)[0].casefold()) in known]
     for key, wanted in schema.columns.items():
         with suppress(SccnfError):

@@ -37,6 +37,10 @@ def check_format(path: str | Path | None, what: str, *others: str, text: bool = 
         raise SccnfError(f"cannot write {what} to {path}: name a {' or '.join(known)} file")
 
 
+def is_table(path: str | Path) -> bool:
+    return Path(path).suffix.lower() in (*_SEPARATORS, ".parquet")
+
+
 @contextmanager
 def writing_table(path: str | Path | None) -> Iterator[Write]:
     """Yields a function to call with each piece's columns. Without a path, CSV goes to standard output.
@@ -47,7 +51,7 @@ def writing_table(path: str | Path | None) -> Iterator[Write]:
     add: Callable[[pa.Table], None]
     with ExitStack() as stack:
         if path is None:
-            add = _Delimited(lambda data: sys.stdout.write(data.decode()), ",").add
+            add = _Delimited(_to_standard_output, ",").add
         elif (suffix := Path(path).suffix.lower()) == ".parquet":
             add = stack.enter_context(writing_parquet(stack.enter_context(replacing(path))))
         else:
@@ -56,8 +60,6 @@ def writing_table(path: str | Path | None) -> Iterator[Write]:
         def write(columns: Mapping[str, Array]) -> None:
             with blaming(path or "the standard output"):
                 add(pa.Table.from_arrays(list(map(to_column, columns.values())), list(columns)))
-                if path is None:
-                    sys.stdout.flush()
 
         yield write
 
@@ -120,9 +122,14 @@ def write_arrays(
     path: str | Path | None, arrays: Mapping[str, Array], axes: Mapping[str, Sequence[Sequence[object]]] | None = None
 ) -> None:
     """Data sets as npz, a JSON list or a wide table, by the file's suffix. ``axes`` may label a table's elements."""
-    if path is not None and Path(path).suffix.lower() == ".npz":
+    if path is None or is_table(path):
+        columns = {"id": np.arange(len(next(iter(arrays.values())))).astype(str)}
+        for name, array in arrays.items():
+            columns |= element_columns(name, array, (axes or {}).get(name, list(map(range, array.shape[1:]))))
+        write_columns(path, columns)
+    elif Path(path).suffix.lower() == ".npz":
         write_npz(path, arrays)
-    elif path is not None and Path(path).suffix.lower() == ".json":
+    else:
         lists = {
             name: np.where(x == "" if x.dtype.kind == "U" else np.isnan(x), None, x).tolist()  # type: ignore[call-overload]
             for name, x in arrays.items()
@@ -130,11 +137,6 @@ def write_arrays(
         objects = [json.dumps(dict(zip(lists, row, strict=True))) for row in zip(*lists.values(), strict=True)]
         with replacing(path) as file:
             file.write(("[\n" + ",\n".join(objects) + "\n]\n").encode())
-    else:
-        columns = {"id": np.arange(len(next(iter(arrays.values())))).astype(str)}
-        for name, array in arrays.items():
-            columns |= element_columns(name, array, (axes or {}).get(name, list(map(range, array.shape[1:]))))
-        write_columns(path, columns)
 
 
 def element_columns(name: str, array: Array, axes: Sequence[Sequence[object]]) -> dict[str, Array]:
@@ -153,6 +155,16 @@ def write_npz(path: str | Path, arrays: Mapping[str, Array]) -> None:
 
 def npz_member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
     return archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True)
+
+
+def _to_standard_output(data: bytes) -> None:
+    """As UTF-8 whatever the locale. A notebook's stream takes only text."""
+    sys.stdout.flush()
+    if hasattr(sys.stdout, "buffer"):
+        sys.stdout.buffer.write(data)
+    else:
+        sys.stdout.write(data.decode())
+    sys.stdout.flush()
 
 
 class _Delimited:

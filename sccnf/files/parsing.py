@@ -1,11 +1,14 @@
 """Whole Arrow columns as numbers, labels or text. Only their unusual cells are looked at one by one."""
 
+import warnings
 from collections.abc import Callable, Iterable
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sccnf.errors import SccnfWarning
 from sccnf.files.arrow import from_numpy, from_texts, is_text, matches, text_scalar, to_numpy
 from sccnf.files.cells import Cells, as_text, to_labels, to_numbers
 from sccnf.files.delimited import has_decimal_commas
@@ -63,15 +66,23 @@ def uses_decimal_commas(columns: Callable[[], Iterable[pa.Array]], separator: st
     """Where clear decimal points outnumber the commas, the commas are the bad cells."""
     if separator == ",":
         return False
-    with_commas = (column.filter(pc.match_substring(column, ",")) for column in columns())
-    if not has_decimal_commas((texts_in(column).to_pylist() for column in with_commas), separator, place):
-        return False
-    lead = 0
-    for column in columns():
-        points = column.filter(pc.match_substring(column, "."))
-        lead += to_numpy(pc.match_substring(column, ","), np.bool_).sum()
-        lead -= (~matches(points, _POINTS_FOR_THOUSANDS)).sum()
-    return lead > 0
+    if has_decimal_commas((texts_in(_holding(",", x)).to_pylist() for x in columns()), separator, place):
+        return sum(len(_holding(",", x)) - _clear_points(x) for x in columns()) > 0
+    if separator == ";" and not any(map(_clear_points, columns())):
+        for cell in islice((points[0] for x in columns() if len(points := _holding(".", x))), 1):
+            message = f"the point in `{cell}` is read as a decimal point; if it marks thousands, save without grouping"
+            warnings.warn(f"{place}: {message}", SccnfWarning, stacklevel=1)
+    return False
+
+
+def _holding(mark: str, column: pa.Array) -> pa.Array:
+    """Most columns lack the mark altogether, which one look at their bytes shows."""
+    is_there = ord(mark) in np.frombuffer(column.buffers()[2] or b"", np.uint8)
+    return column.filter(pc.match_substring(column, mark)) if is_there else column[:0]
+
+
+def _clear_points(column: pa.Array) -> int:
+    return int((~matches(_holding(".", column), _POINTS_FOR_THOUSANDS)).sum())
 
 
 def _floats(texts: pa.Array, chosen: Array) -> Array:

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from sccnf.errors import SccnfError
 from sccnf.files.arrow import from_numpy, from_texts
-from sccnf.files.closing import is_summary
+from sccnf.files.closing import may_close
 from sccnf.files.delimited import Row
 from sccnf.files.headings import names_among
 from sccnf.files.table import Array, Schema
@@ -64,7 +64,7 @@ class Body:
             if not any(cells):
                 self._empty_line = self._empty_line or line
             elif cells != self._header:  # as where files were joined
-                if self._empty_line and not is_summary(cells):
+                if self._empty_line and not may_close(cells):
                     self.check_no_gap()
                 if len(cells) < self._width or any(cells[len(self._header) :]):
                     counts = f"{len(cells)} cells, but the header has {len(self._header)}"

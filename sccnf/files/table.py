@@ -21,9 +21,10 @@ class Schema:
 
     Attributes:
         axes: Each name's number of axes in one data set.
-        required: The names that must be there. The others are sizes and constants, which only have to agree.
+        required: The names that must be there. Sizes and constants only have to agree.
         labels: The names whose values are text.
         taken: The model's other names. A column spelled exactly so is never taken for another in other case.
+        expected: Observations that are not required here, but still mark a table's header.
         columns: The table's own headings, where they are not the model's names.
     """
 
@@ -31,6 +32,7 @@ class Schema:
     required: tuple[str, ...]
     labels: frozenset[str] = frozenset()
     taken: frozenset[str] = frozenset()
+    expected: tuple[str, ...] = ()
     columns: Headings = field(default_factory=dict)
 
     def match(self, given: Iterable[str], place: object) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import csv
 import io
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from itertools import chain, islice
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from sccnf.errors import SccnfError
-from sccnf.files.arrow import to_numpy
+from sccnf.files.arrow import text_scalar, to_numpy
 from sccnf.files.delimited import COMMENT_MARKS, Row, reading_text, split_lines, split_rows
 from sccnf.files.rows import HEADER_WITHIN, Body, Rows, as_batch, header_merit
 from sccnf.files.table import Schema
@@ -81,8 +82,7 @@ def _rejoin_indices(header: list[str]) -> list[str]:
 
 def _regular_cells(text: str, header: list[str], separator: str, chosen: Sequence[int]) -> dict[int, pa.Array] | None:
     """The fast way, for text in which every line is one full row of data. For any other, None."""
-    marks = (*COMMENT_MARKS, ' "', max(header, key=len)) if '"' in text else (*COMMENT_MARKS, max(header, key=len))
-    if separator == " " or text[0] == "\ufeff" or any(_starts_a_cell(mark, text, separator) for mark in marks):
+    if separator == " " or text[0] == "\ufeff" or ('"' in text and ' "' in text):
         return None
     names, data = list(map(str, range(len(header)))), (text + "\n").encode()  # an open quote swallows the last line
     try:
@@ -101,19 +101,22 @@ def _regular_cells(text: str, header: list[str], separator: str, chosen: Sequenc
     if len(table) != np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")):
         return None
     cells = {k: table[names[k]].combine_chunks()[:-1] for k in chosen}
-    is_empty = np.ones(len(table) - 1, bool)
-    for column in cells.values():
-        is_empty &= to_numpy(pc.binary_length(pc.utf8_ltrim_whitespace(column)), np.int64) == 0
-        if not is_empty.any():
-            return cells
-    return None
+    return cells if _are_all_data(cells, header) else None
 
 
-def _starts_a_cell(mark: str, text: str, separator: str) -> bool:
-    """Looking for one character is many times faster than for a word, and in numbers it is seldom there."""
-    if not all(character in text for character in set(mark)):
+def _are_all_data(cells: dict[int, pa.Array], header: list[str]) -> bool:
+    """Whether no row may be a comment, the header again, or empty. The first column is always among the cells."""
+    trimmed = cache(lambda k: pc.utf8_trim_whitespace(cells[k]))
+    named = next((k for k in cells if header[k]), 0)
+    suspects = [pc.starts_with(trimmed(0), mark) for mark in COMMENT_MARKS]
+    if any(pc.any(x).as_py() for x in (*suspects, pc.equal(trimmed(named), text_scalar(header[named])))):
         return False
-    return text.startswith(mark) or any(before + mark in text for before in (separator, "\n", '"', " "))
+    is_empty = np.ones(len(cells[0]), bool)
+    for k in cells:
+        is_empty &= to_numpy(pc.binary_length(trimmed(k)), np.int64) == 0
+        if not is_empty.any():
+            return True
+    return False
 
 
 def _any_rows(text: str, rest: Iterable[str], separator: str, path: Path, start: int) -> Iterator[Row]:

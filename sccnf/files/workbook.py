@@ -28,7 +28,15 @@ def workbook_rows(path: Path, sheet_name: str | None, schema: Schema) -> Rows:
         _check_package(path)
         with calamine.CalamineWorkbook.from_path(path) as book:
             sheet = _choose_sheet(book, path, sheet_name, schema)
-    except (calamine.CalamineError, zipfile.BadZipFile, zlib.error, EOFError) as error:
+    except (
+        calamine.CalamineError,
+        zipfile.BadZipFile,
+        zlib.error,
+        EOFError,
+        OSError,
+        RuntimeError,
+        ValueError,
+    ) as error:
         raise SccnfError(f"{path} is not an xlsx workbook, or is damaged or has a password") from error
     place, grid, where = f"{path}:{sheet.name}", _grid(sheet), "row {}".format
     if not grid:
@@ -72,7 +80,7 @@ def _choose_sheet(book: Any, path: Path, wanted: str | None, schema: Schema) -> 
     if not sheets:
         raise SccnfError(f"{path} is empty")
     tops = [_grid(sheet, HEADER_WITHIN) or [[]] for sheet in sheets]
-    needed = {name.casefold() for name in schema.required}
+    needed = {name.casefold() for name in (*schema.required, *schema.expected)}
     merits = [len(needed.intersection(names_among(top[_header_row(top, schema)], schema))) for top in tops]
     best = [sheet for sheet, merit in zip(sheets, merits, strict=True) if merit == max(merits)]
     if len(best) > 1:

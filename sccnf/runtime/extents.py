@@ -32,7 +32,7 @@ class Extents:
         optional = [name for name, found in program.roles.items() if "observed" in found and name not in required]
         axes = {name: len(shapes[name]) for name in (*required, *optional)}
         axes |= {name: value.ndim for name, value in program.constants.items()} | dict.fromkeys(program.sizes, 0)
-        return Schema(axes, required, frozenset(self.labelled), frozenset(program.variables))
+        return Schema(axes, required, frozenset(self.labelled), frozenset(program.variables), tuple(optional))
 
     def first_in(self, data: Data, columns: Headings | None = None) -> Extent:
         reason = ""

@@ -1,22 +1,64 @@
 """Simulated data sets for users, as named arrays."""
 
 from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from sccnf.compiler.program import Extent
 from sccnf.compiler.sizes import array_shapes, largest_shape
 from sccnf.errors import SccnfError
+from sccnf.files.table import Array
 from sccnf.runtime.designs import Designs
+from sccnf.runtime.extents import Extents, Labels
 
 _MOST_VALUES = 2**30
 _ELEMENTS_AT_ONCE = 4_000_000
 _MOST_EXTENTS = 256
 
 
+@dataclass(frozen=True)
+class Simulated:
+    """Arrays have the data set first. ``labels`` names the groups of each part of the rows."""
+
+    arrays: dict[str, Tensor]
+    labels: list[tuple[Array, Labels]]
+
+    def with_labels(self, extents: Extents, name: str) -> Array:
+        """An array as it is, unless it numbers groups: then their labels, padded with blanks."""
+        numbers = self.arrays[name].cpu().numpy()
+        if name not in extents.labelled:
+            return numbers
+        texts = np.full(numbers.shape, "", object)
+        for rows, labels in self.labels:
+            names = np.array([*labels[extents.labelled[name]], ""], object)
+            texts[rows] = names[np.nan_to_num(numbers[rows], nan=-1).astype(int)]
+        return texts.astype(str)
+
+    def by_label(self, extents: Extents, name: str) -> tuple[Array, list[Sequence[object]]]:
+        """An array with a place for every label on each axis over groups, as in a summary, and its axes."""
+        array = self.arrays[name].cpu().numpy()
+        axes: list[Sequence[object]] = list(map(range, array.shape[1:]))
+        for x in extents.lengths:
+            if x.name == name and x.size in extents.labelled.values() and (x.factor, x.offset) == (1, 0):
+                every = dict.fromkeys(label for _, labels in self.labels for label in labels[x.size])
+                place, own = {label: k for k, label in enumerate(every)}, np.moveaxis(array, 1 + x.axis, 1)
+                spread = np.full((len(own), len(every), *own.shape[2:]), np.nan)
+                for rows, labels in self.labels:
+                    spread[np.ix_(rows, [place[label] for label in labels[x.size]])] = own[rows, : len(labels[x.size])]
+                array, axes[x.axis] = np.moveaxis(spread, 1, 1 + x.axis), list(every)
+        return array, axes
+
+
 def simulate_arrays(designs: Designs, count: int) -> dict[str, Tensor]:
-    """Latents, reports and data, data set first. Where sizes vary, NaN pads the arrays and each size is given."""
+    return simulate(designs, count).arrays
+
+
+def simulate(designs: Designs, count: int) -> Simulated:
+    """Latents, reports and data. Where sizes vary, NaN pads the arrays and each size is given."""
     runtime, device = designs.runtime, designs.runtime.device
     largest = runtime.at(designs.largest)
     if count < 1 or count * sum(variable.size for variable in largest.program.variables.values()) > _MOST_VALUES:
@@ -24,9 +66,10 @@ def simulate_arrays(designs: Designs, count: int) -> dict[str, Tensor]:
             f"cannot simulate {count:,} data sets: it takes at least one, and at most {_MOST_VALUES:,} values in all"
         )
     choices = [designs.choose() for _ in range(min(count, _MOST_EXTENTS) if designs.ranges or designs.groups else 1)]
-    rows: dict[tuple[Extent, bool], list[Tensor]] = defaultdict(list)
+    rows: dict[tuple[Extent, int], list[Tensor]] = defaultdict(list)
+    groups, labels = {id(group): group for _, group in choices}, []
     for (extent, group), own in zip(choices, torch.randperm(count).tensor_split(len(choices)), strict=True):
-        rows[extent, group is not None].append(own)
+        rows[extent, id(group)].append(own)
 
     programs = [runtime.at(extent).program for extent, _ in rows]
     shapes = defaultdict(list)
@@ -39,8 +82,10 @@ def simulate_arrays(designs: Designs, count: int) -> dict[str, Tensor]:
         name: torch.full((count, *largest_shape(found)), torch.nan, dtype=torch.float64, device=device)
         for name, found in shapes.items()
     }
-    for ((extent, from_table), parts), program in zip(rows.items(), programs, strict=True):
-        group = designs.group_at(extent) if from_table else None
+    for ((extent, key), parts), program in zip(rows.items(), programs, strict=True):
+        group = groups[key]
+        numbered = {x.size: tuple(map(str, range(program.sizes[x.size]))) for x in program.groupings.values()}
+        labels.append((torch.cat(parts).numpy(), group.labels if group else numbered))
         fixed = {name: x.groups for name, x in program.groupings.items()} | dict(program.sizes)
         for part in torch.cat(parts).to(device).split(max(1, _ELEMENTS_AT_ONCE // runtime.at(extent).elements)):
             values = designs.simulate(extent, group, len(part))[0].values
@@ -49,4 +94,4 @@ def simulate_arrays(designs: Designs, count: int) -> dict[str, Tensor]:
                 if values[name].numel():
                     array[(part, *map(slice, values[name].shape[1:]))] = values[name]
     designs.warn_of_failures("Those hold NaN or infinity")
-    return arrays
+    return Simulated(arrays, labels)
