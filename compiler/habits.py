@@ -10,6 +10,8 @@ _LOOP = "write `for i in range(N) { ... }`: indices run from 0 to N - 1"
 
 # Tried in order against the line that failed to parse, without its comment.
 _LINE_HINTS = (
+    (r"^\s*```", "delete the Markdown fences around the model"),
+    (r"^\{\\rtf", "this file is rich text: save it as plain text"),
     (r"^\s*(//|/\*)|[;)]\s*(//|/\*)", "comments start with `#`"),
     (r"^[^=~]*<-", "use `=` for a derived value"),
     (r"^\s*for\b(?!\s+\w+\s+in\s+range\(.*\)\s*\{)", _LOOP),
@@ -37,7 +39,8 @@ _LINE_HINTS = (
     (r"[=(]\s*\w+\s*:\s*\w+", "write `arange(N)` for the numbers 0 to N - 1"),
     (r"\b\d+(?![eE][-+]?\d)[^\W\d_]|\b\d+\(", "write `*` between a number and what it multiplies"),
     (r"\[\s*,|,\s*\]", "write `:` for a whole axis, as in `x[:, 0]`"),
-    ("[−–]", "this is a typographic dash: type a plain `-`"),
+    ("—", "this is a typographic dash: type a plain `-`"),
+    ("[≤≥≠]", "write `<=`, `>=` and `!=`"),
     (r"^\s*observe\s+[\w\[\], ]+$", "give its distribution: `observe y ~ Normal(mu, sigma)`"),
 )
 

@@ -20,6 +20,12 @@ _OPENING_WORDS = {
     "size": "_SIZE",
     "input": "_INPUT",
 }
+# What comes with text from a paper, a word processor or an East Asian keyboard. One for one, so that spans stay true.
+_AS_TYPED = (
+    str.maketrans("−–∼˜×·⋅∗", "--~~****")
+    | dict.fromkeys([*range(0x2000, 0x200C), 0x202F, 0x2060, 0x3000, 0xFEFF], ord(" "))
+    | {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F) if not chr(code).isalpha()}
+)
 
 
 def parse(source: Source) -> syntax.Module:
@@ -30,7 +36,7 @@ def parse(source: Source) -> syntax.Module:
             "declare large arrays as `const name` and supply them with --const FILE",
         )
     try:
-        tree = build_parser().parse(source.text)
+        tree = build_parser().parse(source.text.translate(_AS_TYPED))
     except UnexpectedInput as error:
         raise syntax_error(error, source) from None
     return syntax.Module(Span(source, 0, len(source.text)), tuple(_children(tree, source, 0)))

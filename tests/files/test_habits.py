@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import sccnf
 from sccnf.cli.main import main
 from sccnf.errors import SccnfError, SccnfWarning
 from sccnf.files import data as data_module
@@ -276,3 +277,9 @@ def test_simulate_keeps_the_labels_of_groups_and_compile_reads_own_headings(caps
     capsys.readouterr()
     assert main(["compile", "model.ppl", "--json", *table]) == 0
     assert json.loads(capsys.readouterr().out)["observed"] == ["y[0]", "y[1]"]
+
+
+def test_a_model_pasted_from_a_paper_means_the_same():
+    pasted = "m ∼\u202fNormal（−1，２ × 3）\u200b\r\nobserve y ~ Normal(m – 1, 1)"
+    typed = "m ~ Normal(-1, 2 * 3)\nobserve y ~ Normal(m - 1, 1)"
+    assert len({sccnf.compile_source(text).log_prob({"m": 0.3, "y": 1}).item() for text in (pasted, typed)}) == 1
