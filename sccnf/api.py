@@ -163,6 +163,15 @@ class Guide:
         return self._trained.simulations
 
     @property
+    def solver_evaluations(self) -> int:
+        """Of the velocity, in the latest solve for draws or densities; 0 for a flow with a closed form."""
+        return self._posterior.flow.evaluations
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(weight.numel() for weight in self._posterior.parameters())
+
+    @property
     def history(self) -> History:
         """Steps, seconds, skipped batches, and the held-out score on the way."""
         return self._trained.history

@@ -16,14 +16,11 @@ class Ffjord(Flow):
 
     Steps are adaptive, in training too: on a fixed grid, training learns to exploit the grid.
     With no mask it is plain FFJORD: the layers have a single node, whose channels are all the latents.
-
-    Attributes:
-        evaluations: Of the velocity, in the latest solve.
     """
 
     def __init__(self, layout: Layout, settings: Settings) -> None:
         super().__init__()
-        self.copies, self.mask, self.evaluations = 1 + settings.augment, settings.mask, 0
+        self.copies, self.mask = 1 + settings.augment, settings.mask
         families, slots, moving = len(layout.families), 1 + layout.width, self.copies
         if self.mask == "dense":
             slots = families

@@ -38,6 +38,8 @@ class Flow(nn.Module, ABC):
 
     #: Dimensions for each node: itself, then those that augment it.
     copies = 1
+    #: Of the velocity, in the latest solve.
+    evaluations = 0
     drive_channels: int
 
     @abstractmethod
