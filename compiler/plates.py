@@ -21,6 +21,7 @@ from sccnf.compiler.program import Ints, Program, Site
 
 _FEW_NODES = 16  # a fixed plate of no more keeps separate weights
 _FEW_PARENTS = 8  # nodes with more are a clique or a grid, whose places matter
+_SMALL_GRID = 512  # up to here, nodes that differ in their number of parents can afford separate weights
 _MOST_COLUMNS = 8
 _MOST_PARENTS = 64
 _MOST_DIRECT = 1024
@@ -111,8 +112,11 @@ class Layout:
         return Wiring(families, parents, neighbours, direct, self.direct_slots[families], rows)
 
 
-def plan_layout(mask: Mask, resized: Program | None) -> Layout:
-    """``resized`` is the program at other sizes, which shows the statements that grow with them."""
+def plan_layout(mask: Mask, resized: Program | None, shares_grids: bool = False) -> Layout:
+    """``resized`` is the program at other sizes, which shows the statements that grow with them.
+
+    ``shares_grids`` takes a small grid for a plate, as some stored guides do.
+    """
     graph, is_faithful = mask.inverse.graph, mask.listed_data is None
     by_origin, others = _by_origin(graph.program), _by_origin(resized or graph.program)
     varying = {origin for origin, sites in by_origin.items() if _count(sites) != _count(others[origin])}
@@ -120,7 +124,8 @@ def plan_layout(mask: Mask, resized: Program | None) -> Layout:
     columns = {}
     for origin, sites in by_origin.items():
         nodes = [k for s in sites if not s.is_data for k in mask.node_of[graph.latents.slices[s]].tolist() if k >= 0]
-        is_long = len(nodes) > _FEW_NODES and median(len(mask.parents[node]) for node in nodes) <= _FEW_PARENTS
+        counts = [len(mask.parents[node]) for node in nodes]
+        is_long = len(nodes) > _FEW_NODES and median(counts) <= _FEW_PARENTS and (shares_grids or not _is_grid(counts))
         if nodes and is_faithful and (origin in varying or is_long):
             width, other = (_row_width(group[0]) for group in (sites, others[origin] or sites))
             columns[origin] = width if width == other <= _MOST_COLUMNS else 1
@@ -145,6 +150,14 @@ def plan_layout(mask: Mask, resized: Program | None) -> Layout:
     }
     direct_slots = padded([by_family[family] for family in range(len(families))], len(direct))
     return Layout(columns, families, slots, pools, tuple(data_keys[number] for number in direct), direct_slots)
+
+
+def _is_grid(parent_counts: Sequence[int]) -> bool:
+    """In a plate or a chain the counts repeat, row after row. In a grid they keep growing towards the root."""
+    counts = Counter(parent_counts)
+    return (
+        len(parent_counts) <= _SMALL_GRID and len(counts) > _MOST_COLUMNS and 2 * max(counts.values()) < counts.total()
+    )
 
 
 def _by_origin(program: Program) -> dict[int, list[Site]]:

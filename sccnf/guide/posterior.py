@@ -32,7 +32,9 @@ class Posterior(nn.Module):
     them after the nodes, and its density is q(u, a) / r(a), which keeps importance weights exact.
     """
 
-    def __init__(self, runtime: Runtime, reference: Extent, settings: Settings, has_blanks: bool) -> None:
+    def __init__(
+        self, runtime: Runtime, reference: Extent, settings: Settings, has_blanks: bool, shares_grids: bool = False
+    ) -> None:
         super().__init__()
         self.runtime, self.reference, self.settings = runtime, reference, settings
         program = runtime.at(reference).program
@@ -40,7 +42,8 @@ class Posterior(nn.Module):
         resized = resize(runtime.compilation, program, changes)
         if resized is not None and settings.mask != "faithful":
             raise SccnfError(f"a {settings.mask} mask needs fixed sizes: give them with --set")
-        self.layout = layout = plan_layout(runtime.at(reference).mask, resized)
+        self.shares_grids = shares_grids
+        self.layout = layout = plan_layout(runtime.at(reference).mask, resized, shares_grids)
         board, channels = self.board(reference), settings.channels
         self.preparation = Preparation(layout, board, settings.start, has_blanks)
         encoder, nodes = (PlainEncoder, 1) if settings.mask == "none" else (Encoder, len(layout.families))

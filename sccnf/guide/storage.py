@@ -29,6 +29,7 @@ def to_saved(trained: Trained) -> Saved:
         "settings": asdict(posterior.settings),
         "reference": asdict(posterior.reference),
         "has_blanks": posterior.preparation.has_blanks,
+        "shares_grids": posterior.shares_grids,
         "sizes": trained.sizes,
         "history": asdict(trained.history),
         "simulations": trained.simulations,
@@ -52,7 +53,11 @@ def from_saved(saved: Saved, device: torch.device) -> Trained:
     )
     with seeded(0, device):  # loading must not use up the caller's random numbers
         posterior = Posterior(
-            Runtime(compilation, device, settings.mask, settings.seed), reference, settings, header["has_blanks"]
+            Runtime(compilation, device, settings.mask, settings.seed),
+            reference,
+            settings,
+            header["has_blanks"],
+            header.get("shares_grids", True),
         )
     posterior.load_state_dict(tensors("weights/"))
     sizes = {size: (low, high) for size, (low, high) in header["sizes"].items()}

@@ -11,8 +11,11 @@ import torch
 from scipy import stats
 
 import sccnf
+from sccnf.cnf.gated import GatedVelocity
+from sccnf.files.saved import write_saved
 from sccnf.guide.examples import Contrast
 from sccnf.guide.objective import contrastive_loss
+from sccnf.guide.storage import to_saved
 from sccnf.guide.task import GuideTask
 from sccnf.training.soap import Soap
 
@@ -115,7 +118,14 @@ def test_the_same_seed_and_steps_give_the_same_file(flow, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"flow": "ffjord"}, {"mask": "random", "seed": 3}, {"start": "least-squares"}]
+    "settings",
+    [
+        {},
+        {"flow": "ffjord"},
+        {"flow": "ffjord", "mask": "none"},
+        {"mask": "random", "seed": 3},
+        {"start": "least-squares"},
+    ],
 )
 def test_a_saved_guide_gives_the_same_answers(settings, tmp_path):
     model = sccnf.compile(files("sccnf.models") / "state_space.ppl", {"T": 3}, inverse="forward")
@@ -179,3 +189,26 @@ def test_an_interrupted_run_resumes_and_refuses_other_settings(tmp_path, monkeyp
         sccnf.train(model, steps=200, start="prior", output=output, resume=True, objective="forward")
     guide = sccnf.train(model, steps=200, start="prior", output=output, resume=True)
     assert len(shares) == 200 and conjugate_kl(guide) < 0.03 and list(tmp_path.iterdir()) == [output]
+
+
+def test_the_pixels_of_a_small_grid_get_weights_of_their_own_unless_stored_otherwise(tmp_path, monkeypatch):
+    model = sccnf.compile(files("sccnf.models") / "deconvolution.ppl")
+    assert len(sccnf.train(model, steps=0, start="prior")._posterior.layout.families) == 81
+    with monkeypatch.context() as patch:
+        patch.setattr("sccnf.compiler.plates._SMALL_GRID", 0)
+        shared = sccnf.train(model, steps=2, start="prior")
+    saved, values = to_saved(shared._trained), model.simulate(2, seed=0)
+    del saved.settings["shares_grids"]
+    write_saved(tmp_path / "old.sccnf", saved)
+    sccnf.load(tmp_path / "old.sccnf").save(tmp_path / "again.sccnf")
+    assert torch.equal(sccnf.load(tmp_path / "again.sccnf").log_prob(values), shared.log_prob(values))
+
+
+def test_solver_evaluations_are_the_calls_of_the_velocity(monkeypatch):
+    model, calls, run = sccnf.compile_source(CONJUGATE), [], GatedVelocity.with_divergence
+    guide = sccnf.train(model, steps=3, flow="ffjord", mask="none")
+    monkeypatch.setattr(GatedVelocity, "with_divergence", lambda *arguments: calls.append(1) or run(*arguments))
+    guide.sample({"y": 1.0}, 5)
+    assert guide.solver_evaluations == len(calls) > 6
+    with pytest.raises(sccnf.SccnfError, match="without a mask"):
+        sccnf.train(model, steps=0, mask="none")
