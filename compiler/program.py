@@ -8,7 +8,7 @@ All indexing has been worked out, so it is plain data.
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -211,6 +211,11 @@ class Extent:
 
     sizes: tuple[tuple[str, int], ...] = ()
     groups: tuple[tuple[str, tuple[int, ...]], ...] = ()
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> "Extent":
+        """The inverse of ``dataclasses.asdict``, after JSON."""
+        return cls(tuple(map(tuple, saved["sizes"])), tuple((name, tuple(x)) for name, x in saved["groups"]))
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,12 +2,10 @@
 
 import importlib
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,27 +15,25 @@ from sccnf.compiler.errors import Source
 from sccnf.compiler.program import Extent
 from sccnf.devices import choose_device, seeded
 from sccnf.errors import SccnfError
-from sccnf.files import output
 from sccnf.files.atomic import check_outputs
 from sccnf.files.data import Data, as_constants
 from sccnf.files.saved import read_saved, write_saved
-from sccnf.files.table import Array, Headings
+from sccnf.files.table import Headings
 from sccnf.guide import named, storage, training
 from sccnf.guide.settings import Settings
-from sccnf.inference import display
-from sccnf.inference.answers import Answers
-from sccnf.inference.run import Request, answer
+from sccnf.inference.result import Result
+from sccnf.inference.run import Request
+from sccnf.inference.study import Study
 from sccnf.runtime.binding import Binder, DataSets
 from sccnf.runtime.designs import Designs
 from sccnf.runtime.model import Runtime
 from sccnf.runtime.named import bind_values
+from sccnf.runtime.samples import SETS_READ_AT_ONCE, sample_of
 from sccnf.runtime.simulation import simulate_arrays
 from sccnf.training.checkpoint import Checkpoint
 from sccnf.training.loop import History
 
 if TYPE_CHECKING:
-    import pandas as pd
-
     from sccnf.fields import Field
     from sccnf.guide.pyro_guide import PyroGuide
     from sccnf.inference.check.report import Report
@@ -104,44 +100,6 @@ class Model:
         return self._binders[key]
 
 
-@dataclass(frozen=True)
-class Result:
-    """The answers to a table. A data set that is `unreliable` or `invalid` has NaN for every estimate."""
-
-    _answers: Answers
-
-    @cached_property
-    def summary(self) -> "pd.DataFrame":
-        """One row for each data set, in the order of the input."""
-        return self._answers.frame()
-
-    @property
-    def draws(self) -> Mapping[str, Array]:
-        """Equally weighted draws: for each latent and report, an array shaped (data set, draw, ...)."""
-        if not self._answers.kept_draws:
-            raise SccnfError("no draws were kept: call `infer` with draws=True")
-        return self._answers.draws
-
-    @property
-    def verdicts(self) -> dict[str, int]:
-        """How many data sets got each verdict."""
-        names, counts = np.unique(self._answers.text["verdict"], return_counts=True)
-        return dict(zip(names.tolist(), counts.tolist(), strict=True))
-
-    def save(self, path: str | Path) -> None:
-        """Write the summary as CSV or TSV."""
-        output.write_columns(path, output.frame_columns(self.summary))
-
-    def save_draws(self, path: str | Path) -> None:
-        """Write the draws as npz, with the ids as `id` and any group labels as `labels.SIZE`."""
-        output.check_format(path, "draws", ".npz", text=False)
-        labels = {f"labels.{size}": np.array(names, str) for size, names in self._answers.labels.items()}
-        output.write_npz(path, {"id": np.array(self._answers.ids, str), **labels, **self.draws})
-
-    def __repr__(self) -> str:
-        return display.as_text(self.summary)
-
-
 class Guide:
     """A trained approximation to the posterior, for every data set of its model."""
 
@@ -183,6 +141,10 @@ class Guide:
         ess: int = 400,
         raw: bool = False,
         draws: bool = True,
+        predictive: bool = False,
+        columns: Headings | None = None,
+        checkpoint: str | Path | None = None,
+        resume: bool = False,
         seed: int = 0,
         progress: bool = False,
     ) -> Result:
@@ -192,8 +154,14 @@ class Guide:
             ess: The effective sample size that an answer needs, and the number of draws kept.
             raw: Give the flow's own draws, uncorrected, as `unchecked`.
             draws: Keep draws besides the summary. They take 8 × ``ess`` bytes for each estimate.
+            predictive: Also simulate the observations again from each draw.
+            columns: What the table calls the model's names.
+            checkpoint: A folder that holds the results in place of memory, until ``Result.discard``. The
+                same call goes on from whatever it finds finished there.
+            resume: Fail if that folder holds only another run's work, rather than start again.
         """
-        return self._answer(self._binder.bind(data), Request(ess, raw, draws, seed, progress))
+        study = Study(self._binder, Request(ess, raw, draws, seed, predictive), checkpoint, resume, progress)
+        return study.answer(data, columns, lambda: self._trained)
 
     def sample(self, values: Mapping[str, Any], draws: int = 400, *, seed: int | None = None) -> dict[str, Tensor]:
         """The flow's uncorrected draws of latents and reports, shaped (data set, draw, ...)."""
@@ -237,9 +205,6 @@ class Guide:
             f"<Guide for {name}: {self.settings.flow} flow, {history.steps:,} steps in {history.seconds:.1f} s{score}>"
         )
 
-    def _answer(self, data: DataSets, request: Request) -> Result:
-        return Result(answer(self._trained, self._binder, data, request))
-
 
 def compile(path: str | Path, consts: Mapping[str, Any] | None = None, *, inverse: str = "auto") -> Model:
     """Compile a model file. ``consts`` supplies or overrides constants, and fixes sizes and inputs."""
@@ -256,6 +221,7 @@ def train(
     model: Model,
     *,
     data: "Data | None" = None,
+    columns: Headings | None = None,
     seconds: float | None = None,
     steps: int | None = None,
     output: str | Path | None = None,
@@ -276,7 +242,7 @@ def train(
     if resume and output is None:
         raise SccnfError("resuming needs the `output` of the unfinished run")
     binder = model._binder(device, chosen.mask, chosen.seed)
-    designs = Designs(binder.runtime, None if data is None else binder.bind(data, designs_only=True))
+    designs = Designs(binder.runtime, _sample(binder, data, columns))
     guide = Guide(training.train(designs, chosen, training.Budget(seconds, steps), progress, checkpoint, resume))
     if output is not None and checkpoint is not None:
         guide.save(output)
@@ -291,6 +257,10 @@ def infer(
     ess: int = 400,
     raw: bool = False,
     draws: bool = True,
+    predictive: bool = False,
+    columns: Headings | None = None,
+    checkpoint: str | Path | None = None,
+    resume: bool = False,
     seconds: float | None = None,
     steps: int | None = None,
     save: str | Path | None = None,
@@ -298,20 +268,28 @@ def infer(
     progress: bool = False,
     **settings: Any,
 ) -> Result:
-    """The whole job: train for this table as long as that pays, and answer it. ``save`` keeps the guide."""
-    chosen = Settings(**settings)
-    request = Request(ess, raw, draws, chosen.seed, progress)
+    """The whole job: train for this table as long as that pays, and answer it. ``save`` keeps the guide.
+
+    The other options are those of ``train`` and ``Guide.infer``. A ``checkpoint`` covers the training too.
+    """
+    chosen, budget = Settings(**settings), training.Budget(seconds, steps)
+    request = Request(ess, raw, draws, chosen.seed, predictive)
     check_outputs([save], [data if isinstance(data, str | Path) else None])
-    binder = model._binder(device, chosen.mask, chosen.seed)
-    table = binder.bind(data)
-    if not table.groups:
-        return Result(Answers(binder.runtime, table, binder.lengths, ess * draws))
-    # Uncorrected draws are only as good as the guide, and a saved one will meet other tables.
-    budget = training.Budget(seconds, steps, None if raw or save else len(table.ids) * max(1, ess // 400))
-    guide = Guide(training.train(Designs(binder.runtime, table), chosen, budget, progress))
-    if save is not None:
-        guide.save(save)
-    return guide._answer(table, request)
+    study = Study(model._binder(device, chosen.mask, chosen.seed), request, checkpoint, resume, progress)
+
+    def trained() -> training.Trained:
+        # Uncorrected draws are only as good as the guide, and a saved one will meet other tables.
+        found = study.train(chosen, budget, for_this_table=not raw and save is None)
+        if save is not None:
+            Guide(found).save(save)
+        return found
+
+    return study.answer(data, columns, trained)
+
+
+def _sample(binder: Binder, data: "Data | None", columns: Headings | None) -> DataSets | None:
+    """A table that stands for others, of which a sample is enough."""
+    return None if data is None else sample_of(binder.pieces(data, SETS_READ_AT_ONCE, True, columns))
 
 
 def load(path: str | Path, *, device: Device = "cpu") -> "Guide | Field":

@@ -1,5 +1,6 @@
 """Choosing a device, and seeding its random numbers without disturbing the caller's."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,7 +10,10 @@ from sccnf.errors import SccnfError
 
 
 def choose_device(name: str | torch.device) -> torch.device:
-    """Turn ``cpu``, ``cuda``, ``cuda:1`` or ``auto`` into a device that exists here."""
+    """Turn ``cpu``, ``cuda``, ``cuda:1`` or ``auto`` into a device that exists here.
+
+    Under `torchrun`, each process of a machine takes a GPU of its own.
+    """
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     kind, _, number = str(name).partition(":")
@@ -17,6 +21,8 @@ def choose_device(name: str | torch.device) -> torch.device:
         raise SccnfError(f"unknown device `{name}`: use cpu, cuda, cuda:N or auto")
     if kind == "cpu":
         return torch.device("cpu")
+    if not number and "LOCAL_RANK" in os.environ and torch.cuda.device_count() > 1:
+        number = os.environ["LOCAL_RANK"]
     if int(number or 0) >= torch.cuda.device_count():
         raise SccnfError(f"device `{name}` is not available: torch sees {torch.cuda.device_count()} GPUs")
     return torch.device("cuda", int(number) if number else torch.cuda.current_device())
@@ -31,13 +37,21 @@ def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
     if seed is None:
         yield
         return
+    check_seed(seed)
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        reseed(seed, device)
+        yield
+
+
+def check_seed(seed: int) -> None:
     if not 0 <= seed < 2**32:  # the CPU generator would silently drop the higher bits
         raise SccnfError(f"the seed must be between 0 and {2**32 - 1}, not {seed}")
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        torch.default_generator.manual_seed(seed)
-        if device.type == "cuda":
-            torch.cuda.default_generators[device.index].manual_seed(seed)
-        yield
+
+
+def reseed(seed: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
 
 
 def add_at(target: torch.Tensor, index: torch.Tensor, values: torch.Tensor) -> torch.Tensor:

@@ -2,61 +2,93 @@
 
 import argparse
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sccnf.cli.model_options import SETTINGS, add_model, add_training, inputs_of, model_of, training_of
-from sccnf.cli.options import Commands, add_command, add_seed_and_device, whole_number
+from sccnf.cli.options import Commands, add_columns, add_command, add_seed_and_device, columns_of, whole_number
 from sccnf.errors import SccnfError
 
 if TYPE_CHECKING:
-    from sccnf.api import Result
+    from sccnf.inference.display import Tally
+    from sccnf.inference.result import Result
 
 _ONLY_FOR_MODELS = (*SETTINGS, "seconds", "steps", "const", "set", "inverse", "save")
-_SHOWN_FAILURES = 3
 
 
 def register(commands: Commands) -> None:
     parser = add_command(commands, "infer", "give a checked posterior for every data set in a table", run)
     add_model(parser, "MODEL.ppl|MODEL.sccnf")
-    parser.add_argument("data", metavar="DATA", help="a wide or long CSV or TSV table, JSON or npz")
-    parser.add_argument("-o", "--output", metavar="FILE", help="the summary, as CSV or TSV (default: standard output)")
-    parser.add_argument("--draws", metavar="FILE.npz", help="also write equally weighted draws, as many as --ess")
+    parser.add_argument("data", metavar="DATA", help="a wide or long table (CSV, TSV, Parquet, xlsx), JSON or npz")
+    parser.add_argument("-o", "--output", metavar="FILE", help="the summary: CSV, TSV or Parquet (default: print it)")
+    parser.add_argument("--draws", metavar="FILE", help="also write as many draws as --ess: .npz, .parquet or .nc")
+    parser.add_argument("--predictive", action="store_true", help="add posterior predictive draws to that file")
+    add_columns(parser)
     parser.add_argument(
         "--ess", type=whole_number(2), default=400, help="effective draws for each data set (default 400)"
     )
     parser.add_argument("--raw", action="store_true", help="give the flow's own draws, uncorrected and unchecked")
     parser.add_argument("--strict", action="store_true", help="fail if any data set has no estimates")
     parser.add_argument("--save", metavar="FILE.sccnf", help="keep the guide that is trained for a .ppl model")
+    parser.add_argument(
+        "--resume", action="store_true", help="fail if the checkpoint is another run's (its own is always taken up)"
+    )
     add_training(parser)
     add_seed_and_device(parser)
 
 
 def run(options: argparse.Namespace) -> None:
-    from sccnf.files import output
     from sccnf.files.atomic import check_outputs
+    from sccnf.files.draws import check_draws_format
+    from sccnf.files.output import check_format
 
+    if options.predictive and not options.draws:
+        options.parser.error("--predictive adds to the file of --draws: name one")
     check_outputs([options.output, options.draws, options.save], inputs_of(options))
-    output.check_format(options.output, "the summary")
-    output.check_format(options.draws, "draws", ".npz", text=False)
-    result = _infer(options)
-    if options.output:
-        result.save(options.output)
-    elif sys.stdout.isatty():
-        print(result)
-    else:
-        output.write_rows(sys.stdout, output.frame_columns(result.summary))
-    if options.draws:
-        result.save_draws(options.draws)
-    _conclude(result, options.strict)
+    check_format(options.output, "the summary")
+    check_draws_format(options.draws)
+    with _checkpoint(options) as folder:
+        result = _infer(options, folder)
+        from sccnf.team import current_team
+
+        if is_leader := current_team().is_leader:
+            _write(result, options)
+        tally = result.tally
+        current_team().wait()
+        result.discard()
+    if is_leader:
+        _conclude(tally, options.strict)
 
 
-def _infer(options: argparse.Namespace) -> "Result":
+@contextmanager
+def _checkpoint(options: argparse.Namespace) -> Iterator[Path]:
+    """Beside the first output that is a file. Without one there is nothing to resume."""
+    from sccnf.files.atomic import is_stream
+
+    if not (files := [path for path in (options.output, options.draws) if path and not is_stream(path)]):
+        with tempfile.TemporaryDirectory(prefix="sccnf-") as scratch:
+            yield Path(scratch)
+        return
+    folder = Path(f"{files[0]}.checkpoint")
+    try:
+        yield folder
+    except (SccnfError, KeyboardInterrupt):
+        if folder.is_dir():
+            print(f"\nfinished work is kept in {folder}: the same command goes on from there", file=sys.stderr)
+        raise
+
+
+def _infer(options: argparse.Namespace, checkpoint: Path) -> "Result":
     import sccnf
 
-    request = {"ess": options.ess, "raw": options.raw, "draws": bool(options.draws)}
+    request = {name: getattr(options, name) for name in ("ess", "raw", "predictive", "resume")}
+    request |= {"draws": bool(options.draws), "columns": columns_of(options), "checkpoint": checkpoint}
     if Path(options.model).suffix.lower() != ".sccnf":
-        return sccnf.infer(model_of(options), options.data, save=options.save, **request, **training_of(options))
+        model = model_of(options)
+        return sccnf.infer(model, options.data, save=options.save, **request, **training_of(options))
     for name in _ONLY_FOR_MODELS:
         if getattr(options, name) is not None:
             options.parser.error(f"--{name} applies to a .ppl model: {options.model} is already trained")
@@ -66,15 +98,18 @@ def _infer(options: argparse.Namespace) -> "Result":
     return guide.infer(options.data, seed=options.seed, progress=True, **request)
 
 
-def _conclude(result: "Result", strict: bool) -> None:
-    summary = result.summary
-    failed = summary[summary["verdict"].isin(["unreliable", "invalid"])]
-    for _, row in failed.head(_SHOWN_FAILURES).iterrows():
-        print(f"data set {row['id']!r} is {row['verdict']}: {row['reason']}", file=sys.stderr)
-    counts = [f"{count:,} {verdict}" for verdict, count in result.verdicts.items()]
-    atypical = int(summary["atypical"].sum())
-    print(", ".join(counts) + f"; {atypical:,} atypical for the model" * bool(atypical), file=sys.stderr)
-    if len(failed) == len(summary):
+def _write(result: "Result", options: argparse.Namespace) -> None:
+    if options.output is None and sys.stdout.isatty():
+        print(result.table())
+    else:
+        result.save(options.output)
+    if options.draws:
+        result.save_draws(options.draws)
+
+
+def _conclude(tally: "Tally", strict: bool) -> None:
+    print(*tally.failures, tally, sep="\n", file=sys.stderr)
+    if tally.failed == tally.verdicts.total():
         raise SccnfError("no data set has estimates")
-    if strict and len(failed):
-        raise SccnfError(f"{len(failed):,} of {len(summary):,} data sets have no estimates")
+    if strict and tally.failed:
+        raise SccnfError(f"{tally.failed:,} of {tally.verdicts.total():,} data sets have no estimates")

@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from sccnf.cli.model_options import add_model, add_training, inputs_of, model_of, training_of
-from sccnf.cli.options import Commands, add_command, add_seed_and_device
+from sccnf.cli.options import Commands, add_columns, add_command, add_seed_and_device, columns_of
 
 
 def register(commands: Commands) -> None:
@@ -12,6 +12,7 @@ def register(commands: Commands) -> None:
     add_model(parser)
     parser.add_argument("-o", "--output", required=True, metavar="MODEL.sccnf")
     parser.add_argument("--data", metavar="TABLE", help="cover this table's sizes, inputs, blanks and data sets")
+    add_columns(parser)
     parser.add_argument("--resume", action="store_true", help="go on from the checkpoint of an unfinished run")
     add_training(parser)
     add_seed_and_device(parser)
@@ -22,6 +23,6 @@ def run(options: argparse.Namespace) -> None:
     from sccnf.files.atomic import check_outputs
 
     check_outputs([options.output], inputs_of(options))
-    model = model_of(options)
-    guide = sccnf.train(model, data=options.data, output=options.output, resume=options.resume, **training_of(options))
+    model, table = model_of(options), {"data": options.data, "columns": columns_of(options)}
+    guide = sccnf.train(model, **table, output=options.output, resume=options.resume, **training_of(options))
     print(f"wrote {options.output}: {str(guide).strip('<>').partition(': ')[2]}", file=sys.stderr)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import product
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, BinaryIO, TextIO
+from typing import IO, Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -18,9 +18,6 @@ from sccnf.errors import SccnfError
 from sccnf.files.arrow import from_numpy, from_texts, is_text, matches, text_scalar, to_numpy
 from sccnf.files.atomic import blaming, replacing
 from sccnf.files.table import Array
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 Write = Callable[[Mapping[str, Array]], None]
 
@@ -103,19 +100,6 @@ def to_column(values: Array) -> pa.Array:
 def write_columns(path: str | Path | None, columns: Mapping[str, Array]) -> None:
     with writing_table(path) as write:
         write(columns)
-
-
-def write_rows(stream: TextIO, columns: Mapping[str, Array]) -> None:
-    write_columns(None, columns)
-
-
-def frame_columns(frame: "pd.DataFrame") -> dict[str, Array]:
-    def column(x: "pd.Series[Any]") -> Array:
-        if x.dtype == "boolean":
-            return np.ma.array(x.to_numpy(bool, na_value=False), mask=x.isna().to_numpy())
-        return x.to_numpy() if x.dtype == np.float64 else x.to_numpy(object, na_value="")
-
-    return {str(name): column(x) for name, x in frame.items()}
 
 
 def write_arrays(

@@ -47,10 +47,7 @@ def from_saved(saved: Saved, device: torch.device) -> Trained:
     header, given = saved.settings, {name: x.numpy() for name, x in tensors("constants/").items()}
     settings = Settings(**header["settings"])
     compilation = Compilation(Source(header["name"], header["source"]), given, header["inverse"])
-    reference = Extent(
-        tuple(map(tuple, header["reference"]["sizes"])),
-        tuple((name, tuple(groups)) for name, groups in header["reference"]["groups"]),
-    )
+    reference = Extent.from_dict(header["reference"])
     with seeded(0, device):  # loading must not use up the caller's random numbers
         posterior = Posterior(
             Runtime(compilation, device, settings.mask, settings.seed),

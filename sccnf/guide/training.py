@@ -82,7 +82,7 @@ def train(
         if len(posterior.board(designs.largest)):
             task, saving = GuideTask(posterior, designs), None
             if checkpoint is not None:
-                identity = {**asdict(settings), "model or data": _fingerprint(designs)}
+                identity = {**asdict(settings), "model or data": fingerprint(designs)}
                 saving = Checkpoint(checkpoint, {"guide": posterior}, identity, resume)
             if schedule.seconds is not None:  # setting up is part of the budget
                 schedule.seconds = max(schedule.seconds / 2, schedule.seconds - (time.perf_counter() - started))
@@ -145,7 +145,7 @@ def stray_share(posterior: Posterior, designs: Designs) -> float:
     return float(((distance > 9 + len(board)) & is_rival).double().mean())
 
 
-def _fingerprint(designs: Designs) -> str:
+def fingerprint(designs: Designs) -> str:
     compilation = designs.runtime.compilation
     digest = hashlib.sha256(f"{compilation.source.text} {compilation.mode} {sorted(compilation.given)}".encode())
     for array in (

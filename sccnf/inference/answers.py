@@ -1,28 +1,29 @@
-"""Collecting every data set's verdict, estimates and draws, in the order of the table."""
+"""The verdicts, estimates and draws of one piece of a table, in its order."""
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from sccnf.compiler.program import element_name
-from sccnf.compiler.sizes import Length, largest_shape
 from sccnf.errors import SccnfError
 from sccnf.files.table import Array
+from sccnf.inference.shapes import Shapes
+from sccnf.inference.shelf import pack, unpack
 from sccnf.runtime.binding import DataSets
 from sccnf.runtime.extents import Labels
-from sccnf.runtime.model import Runtime
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 STATISTICS = ("mean", "sd", "q5", "q50", "q95")
 _LEVELS = (0.05, 0.5, 0.95)
-_MOST_NUMBERS = 2**30  # numbers, which is 8 GiB
+_NUMBERS = ("ess", "k_hat", "log_evidence", "atypical")
+_PARTS = ("estimates", "draws", "predictive", "observed")
+_MOST_NUMBERS = 2**30  # which is 8 GiB
 
 
 def summarise(values: Tensor, shares: Tensor) -> Tensor:
@@ -42,39 +43,63 @@ def summarise(values: Tensor, shares: Tensor) -> Tensor:
     return torch.cat([median + mean, variance.sqrt(), quantiles], -1)
 
 
+@dataclass
 class Answers:
-    """Arrays are as large as the largest data set needs; an axis of groups has a place for every label."""
+    """``is_searched`` says that an audit found a lost mode, and so every data set here was searched."""
 
-    def __init__(self, runtime: Runtime, data: DataSets, lengths: Sequence[Length], draws: int) -> None:
-        rows, example = len(data.ids), runtime.example
-        self.ids, self.kept_draws = data.ids, draws
-        self.text = {name: np.full(rows, "", object) for name in ("verdict", "reason", "method")}
-        self.numbers = {name: np.full(rows, np.nan) for name in ("ess", "k_hat", "log_evidence", "atypical")}
-        for row, reason in data.faults.items():
-            self.text["verdict"][row], self.text["reason"][row] = "invalid", reason
+    shapes: Shapes
+    ids: list[str]
+    text: dict[str, Array]
+    numbers: dict[str, Array]
+    estimates: dict[str, Array]
+    draws: dict[str, Array]
+    predictive: dict[str, Array]
+    observed: dict[str, Array]
+    kept_draws: int
+    is_searched: bool = False
 
-        self.labels = {
-            size: tuple(dict.fromkeys(label for group in data.groups for label in group.labels[size]))
-            for size in (data.groups[0].labels if data.groups else ())
-        }
-        self._labelled = {
-            (x.name, x.axis): x.size for x in lengths if x.size in self.labels and (x.factor, x.offset) == (1, 0)
-        }
-        programs = [runtime.at(extent).program for extent in {group.extent for group in data.groups}] or [example]
-        self.axes: dict[str, list[Sequence[object]]] = {}
-        for name in example.results:
-            longest = largest_shape([program.variables[name].shape for program in programs])
-            self.axes[name] = [
-                self.labels.get(self._labelled.get((name, k), ""), range(n)) for k, n in enumerate(longest)
-            ]
-        shapes = {name: tuple(map(len, axes)) for name, axes in self.axes.items()}
-        if (count := rows * (draws + len(STATISTICS)) * sum(map(math.prod, shapes.values()))) > _MOST_NUMBERS:
+    @classmethod
+    def blank(cls, shapes: Shapes, table: DataSets, draws: int, predictive: bool) -> "Answers":
+        """With only the invalid data sets filled in."""
+        rows, drawn = len(table.ids), [*shapes.results, *shapes.observed * predictive]
+        if (count := rows * (draws + len(STATISTICS)) * shapes.elements(drawn)) > _MOST_NUMBERS:
             raise SccnfError(
-                f"the results would take {count * 8 / 2**30:.0f} GiB, past the limit of 8: split the table"
-                + ", or do without draws" * bool(draws)
+                f"the results of {rows:,} data sets would take {count * 8 / 2**30:.0f} GiB, past the limit of 8: "
+                "give groups the same labels in every data set" + ", or do without draws" * bool(draws)
             )
-        self.estimates = {name: np.full((rows, *shape, len(STATISTICS)), np.nan) for name, shape in shapes.items()}
-        self.draws = {name: np.full((rows, draws, *shape), np.nan) for name, shape in shapes.items() if draws}
+
+        def arrays(names: Sequence[str], before: tuple[int, ...] = (), after: tuple[int, ...] = ()) -> dict[str, Array]:
+            return {name: np.full((rows, *before, *shapes.shape(name), *after), np.nan) for name in names}
+
+        text = {name: np.full(rows, "", object) for name in ("verdict", "reason", "method")}
+        for row, reason in table.faults.items():
+            text["verdict"][row], text["reason"][row] = "invalid", reason
+        return cls(
+            shapes,
+            table.ids,
+            text,
+            {name: np.full(rows, np.nan) for name in _NUMBERS},
+            estimates=arrays(shapes.results, after=(len(STATISTICS),)),
+            draws=arrays(shapes.results if draws else (), (draws,)),
+            predictive=arrays(shapes.observed if predictive else (), (draws,)),
+            observed=arrays(shapes.observed if draws else ()),
+            kept_draws=draws,
+        )
+
+    def to_parcel(self) -> bytes:
+        header = {name: getattr(self, name) for name in ("ids", "kept_draws", "is_searched")}
+        header["text"] = {name: x.tolist() for name, x in self.text.items()}
+        return pack(header, {f"{k} {name}": x for k in ("numbers", *_PARTS) for name, x in getattr(self, k).items()})
+
+    @classmethod
+    def from_parcel(cls, parcel: bytes | Path, shapes: Shapes, *wanted: str) -> "Answers":
+        """Of the larger parts, only the ``wanted`` ones are read."""
+        header, arrays = unpack(parcel, "numbers", *wanted)
+        parts: dict[str, dict[str, Array]] = {part: {} for part in ("numbers", *_PARTS)}
+        for key, x in arrays.items():
+            parts[key.partition(" ")[0]][key.partition(" ")[2]] = x
+        text = {name: np.array(x, object) for name, x in header.pop("text").items()}
+        return cls(shapes, text=text, **header, **parts)
 
     def note(self, rows: Array, **columns: Any) -> None:
         for name, values in columns.items():
@@ -96,7 +121,7 @@ class Answers:
             shape, flat = value.shape[:-2], value.reshape(math.prod(value.shape[:-2]), *shares.shape)
             if not len(flat):
                 continue
-            places = [self._places(name, axis, length, labels) for axis, length in enumerate(shape)]
+            places = self.shapes.places(name, shape, labels)
             estimates = summarise(flat, shares).view(len(rows), *shape, -1)
             self.estimates[name][np.ix_(rows, *places)] = estimates.cpu().numpy()
             undefined = rows[~estimates.flatten(1).isfinite().all(1).cpu().numpy()]
@@ -105,19 +130,13 @@ class Answers:
                 draws = flat.take_along_dim(chosen[None], 1).permute(2, 1, 0).reshape(len(rows), -1, *shape)
                 self.draws[name][np.ix_(rows, np.arange(len(chosen)), *places)] = draws.cpu().numpy()
 
-    def _places(self, name: str, axis: int, length: int, labels: Labels) -> Array:
-        if (size := self._labelled.get((name, axis))) is None:
-            return np.arange(length)
-        place = {label: k for k, label in enumerate(self.labels[size])}
-        return np.array([place[label] for label in labels[size]])
-
-    def frame(self) -> "pd.DataFrame":
-        import pandas as pd
-
-        columns: dict[str, Any] = {"id": self.ids, **self.text, **self.numbers}
-        columns["atypical"] = pd.array(self.numbers["atypical"], "boolean")
+    def columns(self) -> dict[str, Array]:
+        """The summary."""
+        atypical = self.numbers["atypical"]
+        columns = {"id": np.array(self.ids, object), **self.text, **self.numbers}
+        columns["atypical"] = np.ma.array(atypical == 1, mask=np.isnan(atypical))
         for name, estimates in self.estimates.items():
-            elements = [element_name(name, index) for index in product(*self.axes[name])]
+            elements = [element_name(name, index) for index in product(*(x.ticks for x in self.shapes.axes[name]))]
             names = [f"{element}.{statistic}" for element in elements for statistic in STATISTICS]
             columns |= zip(names, estimates.reshape(len(estimates), len(names)).T, strict=True)
-        return pd.DataFrame(columns)
+        return columns

@@ -92,6 +92,10 @@ def first_draws(ess: int) -> int:
     return max(_FEWEST_DRAWS, math.ceil(_FIRST_SURPLUS * ess))
 
 
+def batch_size(target: Target, draws: int) -> int:
+    return sets_at_once(_COPIES * draws * (1 + target.nodes), target.data.device)
+
+
 @dataclass(frozen=True)
 class _Drawn:
     """The draws so far, for data sets that need more."""
@@ -125,14 +129,11 @@ def draw_until(proposal: Proposal, ess: int, budget: int) -> Iterator[Sample]:
                 unfinished.append(_Drawn(before.sets[rest], columns(u, rest), columns(log_weights, rest)))
         return unfinished
 
-    def batch(draws: int) -> int:
-        return sets_at_once(_COPIES * draws * (1 + target.nodes), target.data.device)
-
     everyone = torch.arange(len(target), device=target.data.device)
-    for part in slices(len(target), _POOLED_BATCHES * batch(max(counts[1], most // 4))):
+    for part in slices(len(target), _POOLED_BATCHES * batch_size(target, max(counts[1], most // 4))):
         waiting = [_Drawn(everyone[part], *target.data.new_empty(2, 0, part.stop - part.start))]
         for start, stop in pairwise(counts):
-            waiting = yield from advance(_rebatched(waiting, batch(stop)), start, stop)
+            waiting = yield from advance(_rebatched(waiting, batch_size(target, stop)), start, stop)
 
 
 def _rebatched(parts: Sequence[_Drawn], most: int) -> Iterator[_Drawn]:

@@ -39,9 +39,9 @@ class Outcome:
 class Ladder:
     """``found_lost_mass`` turns true once a search has shown that the flow misses whole modes."""
 
-    def __init__(self, ess: int, seed: int, symmetric_kl: float) -> None:
+    def __init__(self, ess: int, noise: Noise, symmetric_kl: float) -> None:
         self._trusts_flow = symmetric_kl <= TRUSTED_KL
-        self.ess, self.noise, self.found_lost_mass = ess, Noise(seed, is_defensive=True), False
+        self.ess, self.noise, self.found_lost_mass = ess, noise, False
 
     def climb(self, target: Target, search_all: bool) -> Iterator[Outcome]:
         flow, waiting = FlowProposal(target, self.noise), []

@@ -186,6 +186,7 @@ def adapt(target: Target, modes: Modes) -> Mixture:
     mixture = _at_modes(target, modes)
     draws = pilot_draws(target.nodes, mixture.parts[0].mean.shape[1])
     active, best = torch.arange(len(target), device=target.data.device), mixture.log_shares.new_zeros(len(target))
+    was_settled = torch.zeros_like(best, dtype=torch.bool)
     for turn in range(_MOST_ROUNDS):
         own = mixture[active]
         charted = own.charted(u := own.sample(draws))
@@ -198,8 +199,8 @@ def adapt(target: Target, modes: Modes) -> Mixture:
             terms = own.by_component(charted)
         mixture = mixture.replaced(active, own.refitted(charted, terms, shares))
         is_settled = (efficiency > _GOOD_EFFICIENCY) | ((efficiency > 0.15) & (efficiency < 1.1 * best))
-        goes_on = ~is_settled | (turn == 0)
-        active, best = active[goes_on], torch.maximum(best, efficiency)[goes_on]
+        goes_on = ~(is_settled & was_settled)  # one good round may be luck: no draw fell where the fit is thin
+        active, best, was_settled = active[goes_on], torch.maximum(best, efficiency)[goes_on], is_settled[goes_on]
         if not len(active):
             break
     return mixture

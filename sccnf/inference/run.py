@@ -1,30 +1,31 @@
-"""Answering a table of data sets."""
+"""Answering one piece of a table."""
 
-import sys
-from collections.abc import Iterator, Mapping
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
-from sccnf.devices import seeded
+from sccnf.devices import check_seed, seeded
 from sccnf.errors import SccnfError
 from sccnf.files.table import Array
-from sccnf.guide.posterior import Posterior
 from sccnf.guide.training import Trained
 from sccnf.inference import surprise
 from sccnf.inference.answers import Answers
 from sccnf.inference.edges import cut_short, impossible_because
-from sccnf.inference.importance import FlowProposal, first_draws
+from sccnf.inference.importance import FlowProposal, batch_size, first_draws
 from sccnf.inference.ladder import IMPOSSIBLE, Ladder, Outcome
 from sccnf.inference.noise import Noise, keys_of
+from sccnf.inference.predictive import add_observed, add_predictive
+from sccnf.inference.shapes import Shapes
 from sccnf.inference.target import Target
 from sccnf.inference.weights import resample, weigh
-from sccnf.runtime.binding import Binder, DataSets, Group
+from sccnf.runtime.binding import DataSets, Group
 from sccnf.runtime.padding import merge_by_padding
-from sccnf.runtime.pieces import sets_at_once
+from sccnf.runtime.pieces import columns, sets_at_once, slices
+from sccnf.runtime.samples import restricted
 
 _FEWEST_AUDITED, _AUDITED_SHARE = 64, 0.002
 _HIGHEST_ESS = 1_000_000
@@ -37,58 +38,89 @@ class Request:
     raw: bool = False
     keep_draws: bool = False
     seed: int = 0
-    progress: bool = False
+    predictive: bool = False
 
     def __post_init__(self) -> None:
+        check_seed(self.seed)
         if not 2 <= self.ess <= _HIGHEST_ESS or self.ess != int(self.ess):
             raise SccnfError(f"ess must be a whole number between 2 and {_HIGHEST_ESS:,}, not {self.ess}")
+        if self.predictive and not self.keep_draws:
+            raise SccnfError("predictions are made from the draws, so they need draws=True")
+        for name, kind in self.__annotations__.items():  # NumPy's scalars do not suit JSON
+            object.__setattr__(self, name, kind(getattr(self, name)))
+
+    @property
+    def kept_draws(self) -> int:
+        return self.ess * self.keep_draws
 
 
-@torch.no_grad()
-def answer(trained: Trained, binder: Binder, data: DataSets, request: Request) -> Answers:
-    """A sample of the rows goes first and is searched for lost modes. If one has any, every row is."""
-    posterior, runtime, records = trained.posterior, trained.posterior.runtime, trained.history.records
-    answers = Answers(runtime, data, binder.lengths, request.ess * request.keep_draws)
-    is_raw = request.raw or not runtime.example.has_density
-    valid = np.sort(np.concatenate([np.zeros(0, np.int64), *(group.rows for group in data.groups)]))
-    audited = np.random.default_rng(request.seed).permutation(valid)[
-        : 0 if is_raw else _FEWEST_AUDITED + int(_AUDITED_SHARE * len(valid))
-    ]
-    ladder = Ladder(request.ess, request.seed, records[-1].score if records else 0.0)
-    plain_noise = Noise(request.seed, is_defensive=False)
-    for group in data.groups:
-        answers.note(group.rows, reason=_outside_training(group, trained.sizes))
-    groups = merge_by_padding(runtime, data.groups) if posterior.ignores_blank_rows else data.groups
-    interval = 0.2 if sys.stderr.isatty() else 10
-    bar = tqdm(
-        desc="inferring", total=len(valid), unit=" data sets", disable=not request.progress, mininterval=interval
-    )
-    with seeded(request.seed, runtime.device), bar:
-        for is_audit in (True, False):
-            search_all = is_audit or ladder.found_lost_mass
-            for group in groups:
-                for rows, target in _batches(
-                    posterior, data, group, np.isin(group.rows, audited) == is_audit, request.ess
-                ):
-                    if is_raw:
-                        _record_raw(answers, rows, group, FlowProposal(target, plain_noise), request.ess)
-                    for outcome in () if is_raw else ladder.climb(target, search_all):
-                        _record(answers, rows[outcome.sample.sets.cpu().numpy()], group, target, outcome)
-                    bar.update(len(rows))
-    return answers
+@dataclass(frozen=True)
+class Share:
+    """A piece's number, how many of its rows to audit, and whether another's audit has found a lost mode."""
+
+    index: int
+    audited: int
+    search_all: bool = False
 
 
-def _batches(
-    posterior: Posterior, data: DataSets, group: Group, chosen: Array, ess: int
-) -> Iterator[tuple[Array, Target]]:
-    if not chosen.any():
-        return
-    instance, device = posterior.board(group.extent).instance, group.data.device
-    batch = sets_at_once(64 * len(instance.mask) + 16 * len(instance.graph.data) + 4 * instance.elements, device)
-    for places in np.array_split(np.flatnonzero(chosen), -(-int(chosen.sum()) // batch)):
-        rows, values = group.rows[places], group.data[:, places]
-        context = posterior.condition(posterior.prepare(group.extent, values))
-        yield rows, Target(posterior, context, values, keys_of([data.ids[row] for row in rows], device))
+def audit_size(sets: int) -> int:
+    return _FEWEST_AUDITED + int(_AUDITED_SHARE * sets)
+
+
+class Answerer:
+    def __init__(self, trained: Trained, shapes: Shapes, request: Request) -> None:
+        self.trained, self.shapes, self.request = trained, shapes, request
+        self._is_raw = request.raw or not trained.posterior.runtime.example.has_density
+        self._noise = Noise(request.seed, is_defensive=not self._is_raw)
+
+    @torch.no_grad()
+    def __call__(self, table: DataSets, share: Share, advance: Callable[[int], object] = lambda _: None) -> Answers:
+        """A sample of the rows goes first and is searched for lost modes. If one has any, every row is."""
+        request, runtime, records = self.request, self.trained.posterior.runtime, self.trained.history.records
+        answers = Answers.blank(self.shapes, table, request.kept_draws, request.predictive)
+        for group in table.groups:
+            answers.note(group.rows, reason=_outside_training(group, self.trained.sizes))
+        advance(len(table.faults))
+        seed = zlib.crc32(f"{request.seed} piece {share.index}".encode())
+        valid = np.setdiff1d(np.arange(len(table.ids)), list(table.faults))
+        audited, rest = np.split(np.random.default_rng(seed).permutation(valid), [share.audited * (not self._is_raw)])
+        ladder = Ladder(request.ess, self._noise, records[-1].score if records else 0.0)
+        with seeded(seed, runtime.device):
+            self._answer_rows(answers, table, audited, ladder, True, advance)
+            answers.is_searched = share.search_all or ladder.found_lost_mass
+            self._answer_rows(answers, table, rest, ladder, answers.is_searched, advance)
+            for group in table.groups if request.keep_draws else ():
+                add_observed(answers, runtime.at(group.extent), group)
+                if request.predictive:
+                    add_predictive(answers, runtime.at(group.extent), group)
+        return answers
+
+    def _answer_rows(
+        self,
+        answers: Answers,
+        table: DataSets,
+        chosen: Array,
+        ladder: Ladder,
+        search_all: bool,
+        advance: Callable[[int], object],
+    ) -> None:
+        for group, rows, target in self._targets(table, chosen):
+            for part in slices(len(rows), batch_size(target, self.request.ess)) if self._is_raw else ():
+                _record_raw(answers, rows[part], group, FlowProposal(target[part], self._noise), self.request.ess)
+                advance(len(rows[part]))
+            for outcome in () if self._is_raw else ladder.climb(target, search_all):
+                _record(answers, rows[outcome.sample.sets.cpu().numpy()], group, target, outcome)
+                advance(len(outcome.sample.sets))
+
+    def _targets(self, table: DataSets, chosen: Array) -> Iterator[tuple[Group, Array, Target]]:
+        posterior, groups = self.trained.posterior, restricted(table.groups, chosen)
+        for group in merge_by_padding(posterior.runtime, groups) if posterior.ignores_blank_rows else groups:
+            instance, device = posterior.board(group.extent).instance, group.data.device
+            held = 64 * len(instance.mask) + 8 * len(instance.graph.data) + 2 * instance.elements
+            for part in slices(len(group.rows), sets_at_once(held, device)):
+                rows, values = group.rows[part], group.data[:, part].contiguous()
+                context = posterior.condition(posterior.prepare(group.extent, values))
+                yield group, rows, Target(posterior, context, values, keys_of([table.ids[k] for k in rows], device))
 
 
 def _outside_training(group: Group, trained: Mapping[str, tuple[int, int]]) -> str:
@@ -111,14 +143,14 @@ def _record(answers: Answers, rows: Array, group: Group, target: Target, outcome
         return
     target, instance = target[sample.sets], target.instance
     some = sample.u.take_along_dim(resample(weights.shares, surprise.DRAWS)[None], 1)
-    parts = torch.arange(len(rows)).split(sets_at_once(4 * surprise.DRAWS * instance.elements, some.device))
+    parts = slices(len(rows), sets_at_once(4 * surprise.DRAWS * instance.elements, some.device))
     cuts = np.array([x for part in parts for x in cut_short(instance, some[..., part], target.data[:, part])])
     answers.withhold(rows[cuts != ""], cuts[cuts != ""].tolist())
     atypical = torch.cat([surprise.is_atypical(instance, some[..., part], target.data[:, part]) for part in parts])
     if len(kept := torch.as_tensor(np.flatnonzero(cuts == ""), device=some.device)):
         rows = rows[cuts == ""]
         answers.note(rows, verdict="ok", log_evidence=weights.log_evidence[kept], atypical=atypical[kept])
-        _fill(answers, rows, group, target[kept], sample.u[..., kept], weights.shares[:, kept])
+        _fill(answers, rows, group, target[kept], columns(sample.u, kept), columns(weights.shares, kept))
 
 
 def _record_raw(answers: Answers, rows: Array, group: Group, proposal: FlowProposal, draws: int) -> None:
@@ -146,9 +178,10 @@ def _record_raw(answers: Answers, rows: Array, group: Group, proposal: FlowPropo
 def _fill(answers: Answers, rows: Array, group: Group, target: Target, u: Tensor, shares: Tensor) -> None:
     instance, names = target.instance, target.instance.program.results
     size = sum(instance.program.variables[name].size for name in names)
-    for part in torch.arange(len(rows)).split(sets_at_once(4 * size * len(shares), u.device)):
+    for part in slices(len(rows), sets_at_once(4 * size * len(shares), u.device)):
         values = target[part].results(u[..., part])
         chosen = None
-        if answers.kept_draws:
-            chosen = resample(shares[:, part], answers.kept_draws)[torch.randperm(answers.kept_draws)]
-        answers.fill(rows[part.numpy()], group.labels, values, shares[:, part], chosen)
+        if answers.kept_draws:  # from a stream of their own, so that keeping draws changes no estimate
+            with seeded(int(target.keys[part].sum()) % 2**32, u.device):
+                chosen = resample(shares[:, part], answers.kept_draws)[torch.randperm(answers.kept_draws)]
+        answers.fill(rows[part], group.labels, values, shares[:, part], chosen)

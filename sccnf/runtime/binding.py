@@ -69,7 +69,7 @@ class Binder(Extents):
             except SccnfError as error:
                 reason = f"{error.span}: {error.message}" if isinstance(error, CompileError) else str(error)
                 faults |= dict.fromkeys(block.rows.tolist(), reason)
-        return DataSets(table.ids, _merged([group for group in groups if len(group.rows)]), faults)
+        return DataSets(table.ids, merged([group for group in groups if len(group.rows)]), faults)
 
     def _group(self, block: Block, extent: Extent, labels: Labels, faults: dict[int, str]) -> Group:
         instance = self.runtime.at(extent)
@@ -125,7 +125,7 @@ def flatten(numbering: Numbering, arrays: Mapping[str, Tensor], sets: int) -> Te
     return torch.cat(parts) if parts else torch.zeros(0, sets, dtype=torch.float64)
 
 
-def _merged(groups: Sequence[Group]) -> list[Group]:
+def merged(groups: Sequence[Group]) -> list[Group]:
     """In the order of the table, so that its layout has no bearing on the results."""
     alike: dict[object, list[Group]] = defaultdict(list)
     for group in sorted(groups, key=lambda group: group.rows[0]):

@@ -1,5 +1,6 @@
 """Cutting work to size: on a CPU to fit its caches, on a GPU to hide the cost of launching kernels."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -21,11 +22,8 @@ def in_pieces(function: Callable[[Tensor], Sequence[Tensor]], u: Tensor, element
 
 def columns(x: Tensor, chosen: Tensor) -> Tensor:
     """``x[..., chosen]``, which torch would copy element by element."""
-    return (
-        x.reshape(-1, x.shape[-1]).index_select(1, chosen).view(*x.shape[:-1], len(chosen))
-        if x.numel()
-        else x[..., chosen]
-    )
+    flat = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return flat.index_select(1, chosen).view(*x.shape[:-1], len(chosen))
 
 
 def slices(count: int, most: int) -> list[slice]:

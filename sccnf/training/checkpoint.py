@@ -1,6 +1,7 @@
 """Everything that a killed training run needs to go on, in the one file format."""
 
 import json
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from sccnf.errors import SccnfError
 from sccnf.files.saved import Saved, read_saved, write_saved
+from sccnf.team import current_team
 
 _KIND = "checkpoint"
 
@@ -51,7 +53,10 @@ class Checkpoint:
         self.path.unlink(missing_ok=True)
 
     def save(self, optimizer: torch.optim.Optimizer, loop: Mapping[str, Any]) -> None:
-        weights = _weights(optimizer)
+        """Only a team's leader keeps the file."""
+        if not current_team().is_leader:
+            return
+        weights = weights_of(optimizer)
         device = weights[0].device
         state = {
             "loop": loop,
@@ -67,15 +72,15 @@ class Checkpoint:
 
     def restore(self, optimizer: torch.optim.Optimizer) -> dict[str, Any] | None:
         """Put everything back as it was saved and return the loop's own state, or None on a first run."""
-        if not self.path.exists():
+        if not current_team().gather(self.path.exists())[0]:
             return None
         if not self.resume:
             raise SccnfError(
                 f"an unfinished run left {self.path}: go on with --resume, or delete that file to start again"
             )
-        saved = read_saved(self.path, _KIND)
+        saved = self._read()
         self._check_identity(saved.settings["identity"])
-        weights = _weights(optimizer)
+        weights = weights_of(optimizer)
         device = weights[0].device
         state = _unpack(saved.settings["state"], saved.tensors, device)
         for name, part in self.parts.items():
@@ -88,6 +93,17 @@ class Checkpoint:
             torch.cuda.set_rng_state(state["random"]["cuda"].cpu(), device)
         return state["loop"]
 
+    def _read(self) -> Saved:
+        """The leader's file, which other machines may not see."""
+        team = current_team()
+        saved = read_saved(self.path, _KIND) if team.is_leader else None
+        content = team.share(self.path.read_bytes() if team.is_leader and team.size > 1 else b"")
+        if saved is not None:
+            return saved
+        with tempfile.TemporaryDirectory() as folder:
+            (copy := Path(folder, self.path.name)).write_bytes(content)
+            return read_saved(copy, _KIND)
+
     def _check_identity(self, before: Mapping[str, Any]) -> None:
         now = json.loads(json.dumps(dict(self.identity)))
         if changed := sorted(key for key in {*now, *before} if now.get(key) != before.get(key)):
@@ -97,7 +113,7 @@ class Checkpoint:
             )
 
 
-def _weights(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+def weights_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 

@@ -1,21 +1,22 @@
 """The training loop that every flow uses."""
 
 import signal
-import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
+from sccnf.devices import reseed
 from sccnf.errors import SccnfError
+from sccnf.progress import progress_bar
+from sccnf.team import TeamError, current_team
 from sccnf.training.average import Average
-from sccnf.training.checkpoint import Checkpoint
+from sccnf.training.checkpoint import Checkpoint, weights_of
 from sccnf.training.schedule import Record, Schedule
 from sccnf.training.step import Step
 
@@ -61,6 +62,8 @@ def fit(
 ) -> History:
     """Train until the schedule ends. A batch whose gradient is not finite is counted and skipped.
 
+    Under `torchrun` every process draws batches of its own, and all keep the same weights and the same clock.
+
     Args:
         average: Updated after every step.
         checkpoint: Written now and then, and on Ctrl-C or SIGTERM. A run that resumes from it counts the
@@ -76,12 +79,24 @@ def fit(
     step.skipped += history.skipped
     started, saved_at = time.perf_counter() - history.seconds, history.seconds
     off_the_clock = history.steps + 1 if capture and step.device.type == "cuda" else None
-    with _progress_bar(progress, history.steps) as bar, _deferred_signals(checkpoint is not None) as signals:
+    team, bar = current_team(), progress_bar("training", progress, unit=" steps", initial=history.steps)
+    if team.size > 1:
+        schedule.seconds = team.gather(schedule.seconds)[0]
+        team.follow_leader([*weights_of(optimizer), *(average.model.parameters() if average else ())])
+        reseed(int(torch.randint(2**31, ())) + team.rank, step.device)
+
+    def save() -> None:
+        if checkpoint:
+            history.skipped = int(step.skipped)
+            checkpoint.save(optimizer, asdict(history))
+
+    with bar, _deferred_signals(checkpoint is not None) as signals, _if_a_member_is_lost(save):
 
         def review() -> None:
             history.skipped = int(step.skipped)
             with torch.no_grad():
-                history.records.append(Record(history.steps, history.seconds, task.score()))
+                team.follow_leader(weights_of(optimizer))  # unlike processors round differently
+                history.records.append(Record(history.steps, history.seconds, *team.mean(task.score())))
             bar.set_postfix_str(f"{task.score_name} {history.records[-1].score:.3g}", refresh=False)
 
         while (done := schedule.done(history.steps, history.seconds)) < 1:
@@ -95,16 +110,16 @@ def fit(
                 _check_skips(int(step.skipped_in_a_row))
             if history.steps == off_the_clock:
                 started = time.perf_counter() - history.seconds
-            history.seconds = time.perf_counter() - started
+            history.seconds, is_stopping = team.mean(time.perf_counter() - started, len(signals))
             if _review_is_due(history):
                 review()
                 schedule.review(history.records)
             bar.total = max(history.steps, round(history.steps / done)) if done else None
             bar.update()
-            if checkpoint and (signals or history.seconds - saved_at >= checkpoint.every_seconds):
-                history.skipped, saved_at = int(step.skipped), history.seconds
-                checkpoint.save(optimizer, asdict(history))
-            if signals:
+            if checkpoint and (is_stopping or history.seconds - saved_at >= checkpoint.every_seconds):
+                saved_at = history.seconds
+                save()
+            if is_stopping:
                 raise KeyboardInterrupt
         review()
         bar.total = history.steps
@@ -130,6 +145,16 @@ def _check_skips(in_a_row: int) -> None:
 
 
 @contextmanager
+def _if_a_member_is_lost(save: Callable[[], None]) -> Iterator[None]:
+    """Contact fails only between steps, or before one is applied."""
+    try:
+        yield
+    except TeamError:
+        save()
+        raise
+
+
+@contextmanager
 def _deferred_signals(wanted: bool) -> Iterator[list[int]]:
     """Note a first Ctrl-C or SIGTERM instead of acting on it, as half a step is no state to save."""
     received: list[int] = []
@@ -148,9 +173,3 @@ def _deferred_signals(wanted: bool) -> Iterator[list[int]]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
-
-
-def _progress_bar(shown: bool, steps: int) -> "tqdm[Any]":
-    # A log file gets a line now and then rather than ten a second.
-    interval = 0.2 if sys.stderr.isatty() else 10
-    return tqdm(desc="training", unit=" steps", initial=steps, disable=not shown, mininterval=interval)

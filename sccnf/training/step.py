@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from sccnf.cnf.solve import SolverError, is_solver_failure
+from sccnf.team import current_team
+from sccnf.training.checkpoint import weights_of
 from sccnf.training.replay import Replay
 
 
 class Step:
-    """Differentiate ``loss(done)``, clip the gradient and apply it.
+    """Differentiate ``loss(done)``, clip the gradient, average it over the team and apply it.
 
     With ``capture``, a GPU replays all but the optimiser's part as one graph. A fused torch optimiser
     also decides on the device whether to skip, so that the host never waits; any other is asked only
@@ -30,7 +32,7 @@ class Step:
         capture: bool = False,
     ) -> None:
         self._loss, self._optimizer, self._max_norm, self._done = loss, optimizer, max_gradient_norm, 0.0
-        self._weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        self._weights, self._team = weights_of(optimizer), current_team()
         self.device = self._weights[0].device
         self._replay = Replay(self._backward, self.device) if capture and self.device.type == "cuda" else None
         self.skipped = torch.zeros((), dtype=torch.int64, device=self.device)
@@ -39,6 +41,10 @@ class Step:
     def __call__(self, done: float) -> None:
         self._done = done
         failed = (self._replay or self._backward)()
+        if self._team.size > 1:
+            failed = self._average_gradients(failed)
+        self.skipped.add_(failed)
+        self.skipped_in_a_row.add_(1).mul_(failed)
         if self.device.type == "cuda" and self._optimizer.defaults.get("fused"):
             vars(self._optimizer)["found_inf"] = failed.float()  # as torch's own GradScaler tells it
             self._optimizer.step()
@@ -56,7 +62,16 @@ class Step:
             if not is_solver_failure(error):
                 raise
             norm = torch.full((), math.nan, device=self.device)
-        failed = ~norm.isfinite()
-        self.skipped.add_(failed)
-        self.skipped_in_a_row.add_(1).mul_(failed)
-        return failed
+        return ~norm.isfinite()
+
+    def _average_gradients(self, failed: Tensor) -> Tensor:
+        """Over the members whose own is usable, in one message. The step fails only if none is."""
+        for weight in self._weights:
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+        gradients = [weight.grad for weight in self._weights if weight.grad is not None]
+        flat = torch.cat([*(x.reshape(-1) for x in gradients), gradients[0].new_ones(1)])
+        flat = self._team.sum(torch.where(failed, 0, flat))
+        means = (flat[:-1] / flat[-1].clamp(min=1)).split([x.numel() for x in gradients])
+        torch._foreach_copy_(gradients, [mean.view(x.shape) for mean, x in zip(means, gradients, strict=True)])
+        return flat[-1] == 0

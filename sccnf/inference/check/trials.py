@@ -13,9 +13,10 @@ from sccnf.compiler.program import Extent
 from sccnf.compiler.sizes import largest_shape
 from sccnf.files.table import Array
 from sccnf.guide.training import Trained
+from sccnf.inference import run
 from sccnf.inference.answers import Answers
 from sccnf.inference.check.calibration import ranks
-from sccnf.inference.run import Request, answer
+from sccnf.inference.shapes import Shapes
 from sccnf.runtime.binding import Binder, DataSets, Group
 from sccnf.runtime.designs import Designs
 from sccnf.runtime.model import Runtime
@@ -112,10 +113,12 @@ class Answerer:
         return replace(trials, columns={name: np.concatenate(parts) for name, parts in columns.items()})
 
     def _in_chunks(self, table: DataSets, raw: bool, size: int) -> Iterator[tuple[Array, Answers]]:
-        request = Request(ess=DRAWS, raw=raw, keep_draws=True, seed=self.seed)
+        request = run.Request(ess=DRAWS, raw=raw, keep_draws=True, seed=self.seed)
         chunks = min(len(table.ids), math.ceil(len(table.ids) * DRAWS * max(1, size) / _NUMBERS_AT_ONCE))
         for rows in np.array_split(np.arange(len(table.ids)), chunks):
-            yield rows, answer(self.trained, self.binder, take(table, rows), request)
+            piece = take(table, rows)
+            answer = run.Answerer(self.trained, Shapes.of(self.binder, piece.groups), request)
+            yield rows, answer(piece, run.Share(0, run.audit_size(len(rows))))
 
 
 def _place(padded: Array, rows: Array, values: Array) -> None:

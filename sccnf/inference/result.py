@@ -1,0 +1,122 @@
+"""The answers to a whole table, which are read from their shelf only as they are needed."""
+
+import io
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from sccnf.errors import SccnfError
+from sccnf.files.layout import Layout
+from sccnf.files.output import writing_table
+from sccnf.files.table import Array
+from sccnf.inference import display
+from sccnf.inference.answers import Answers
+from sccnf.inference.run import Request
+from sccnf.inference.shapes import Shapes
+from sccnf.inference.shelf import Shelf
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_CHECKS = ("verdict", "method", "ess", "k_hat", "log_evidence")
+
+
+class Result:
+    """A data set that is `unreliable` or `invalid` has NaN for every estimate."""
+
+    def __init__(self, shelf: Shelf, names: Sequence[str], sets: int, shapes: Shapes, request: Request) -> None:
+        self._shelf, self._names, self._sets, self._shapes, self._request = shelf, names, sets, shapes, request
+
+    @cached_property
+    def summary(self) -> "pd.DataFrame":
+        """One row for each data set, in the order of the input."""
+        return display.as_frame([piece.columns() for piece in self._pieces("estimates")])
+
+    @cached_property
+    def draws(self) -> Mapping[str, Array]:
+        """Equally weighted draws: for each latent and report, an array shaped (data set, draw, ...)."""
+        self._need_draws()
+        return self._whole("draws")
+
+    @cached_property
+    def predictive(self) -> Mapping[str, Array]:
+        """For each observed array, a simulation from each of the ``draws``."""
+        if not self._request.predictive:
+            raise SccnfError("no predictions were made: call `infer` with predictive=True")
+        return self._whole("predictive")
+
+    @property
+    def verdicts(self) -> dict[str, int]:
+        """How many data sets got each verdict."""
+        return dict(sorted(self.tally.verdicts.items()))
+
+    @cached_property
+    def tally(self) -> display.Tally:
+        return display.Tally.of(self._pieces())
+
+    def save(self, path: str | Path | None) -> None:
+        """Write the summary as CSV, TSV or Parquet; with ``None``, to standard output."""
+        with writing_table(path) as write:
+            for piece in self._pieces("estimates"):
+                write(piece.columns())
+
+    def save_draws(self, path: str | Path) -> None:
+        """Write the draws and any predictions as npz, Parquet or netCDF."""
+        from sccnf.files.draws import writing_draws
+
+        self._need_draws()
+        with writing_draws(path, Layout(self._sets, self._request.kept_draws, self._shapes.axes)) as write:
+            for piece in self._pieces("draws", "predictive", "observed"):
+                checks = {name: x for name, x in (piece.text | piece.numbers).items() if name in _CHECKS}
+                write(piece.ids, piece.draws, piece.predictive, piece.observed, checks)
+
+    def to_arviz(self) -> Any:
+        """What the installed ArviZ makes of the netCDF file: one chain, and a dimension `id` for the data sets."""
+        try:
+            import arviz
+        except ImportError as error:
+            raise SccnfError("`to_arviz` needs ArviZ: pip install arviz") from error
+        with tempfile.TemporaryDirectory() as folder:
+            self.save_draws(path := Path(folder, "draws.nc"))
+            return arviz.from_netcdf(io.BytesIO(path.read_bytes()), engine="h5netcdf")
+
+    def discard(self) -> None:
+        """Delete the checkpoint, once all that is wanted has been read or saved."""
+        self._shelf.clear()
+        self._names = ()
+
+    def __repr__(self) -> str:
+        return f"{self.table()}\n{self.tally}" if self._names else "<Result, discarded>"
+
+    def table(self) -> str:
+        """The start of the summary, short enough for a terminal."""
+        return display.as_text(self._head(), self._sets)
+
+    def _repr_html_(self) -> str | None:
+        return f"{display.as_html(self._head(), self._sets)}<p>{self.tally}</p>" if self._names else None
+
+    def _head(self) -> "pd.DataFrame":
+        return display.as_frame([next(self._pieces("estimates")).columns()])
+
+    def _need_draws(self) -> None:
+        if not self._request.keep_draws:
+            raise SccnfError("no draws were kept: call `infer` with draws=True")
+
+    def _pieces(self, *parts: str) -> Iterator[Answers]:
+        if not self._names:
+            raise SccnfError("this result has been discarded")
+        return (Answers.from_parcel(self._shelf.find(name), self._shapes, *parts) for name in self._names)
+
+    def _whole(self, part: str) -> dict[str, Array]:
+        whole, start = dict[str, Array](), 0
+        for piece in self._pieces(part):
+            for name, x in getattr(piece, part).items():
+                if name not in whole:
+                    whole[name] = np.empty((self._sets, *x.shape[1:]))
+                whole[name][start : start + len(x)] = x
+            start += len(piece.ids)
+        return whole

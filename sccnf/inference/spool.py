@@ -1,0 +1,105 @@
+"""Reading a table once, before any inference, into pieces that are each answered on their own.
+
+So a fault of the whole file shows at once, and the columns of the results and the time left are known.
+The pieces depend on the data and the request alone, never on the file's format or the number of workers.
+"""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import asdict
+
+import numpy as np
+import torch
+
+from sccnf.compiler.program import Extent
+from sccnf.files.data import Data
+from sccnf.files.table import Headings
+from sccnf.inference.shapes import Shapes
+from sccnf.inference.shelf import Shelf, pack, unpack
+from sccnf.progress import progress_bar
+from sccnf.runtime.binding import Binder, DataSets, Group
+from sccnf.runtime.pieces import slices
+from sccnf.runtime.samples import SETS_READ_AT_ONCE, take
+from sccnf.team import current_team
+
+_WORK_IN_A_PIECE, _FEWEST_SETS = 2**19, 16
+_DRAWN_IN_A_PIECE = 2**24  # numbers
+_GPU_FACTOR = 16
+
+
+class Spool:
+    """``counts`` has each piece's number of data sets; ``digest`` stands for all their contents."""
+
+    def __init__(self, binder: Binder, shelf: Shelf) -> None:
+        self._binder, self._shelf, self._hash = binder, shelf, hashlib.sha256()
+        self._factor = 1 if binder.runtime.device.type == "cpu" else _GPU_FACTOR
+        self.counts: list[int] = []
+        self.valid = 0
+
+    def read(self, data: Data, columns: Headings | None, ess: int, progress: bool) -> Shapes:
+        def groups() -> Iterator[Group]:
+            with progress_bar("reading", progress, unit=" data sets", delay=2) as bar:
+                for table in self._binder.pieces(data, SETS_READ_AT_ONCE * self._factor, columns=columns):
+                    for part in slices(len(table.ids), self._piece_size(table, ess)):
+                        self._keep(take(table, np.arange(part.start, part.stop)))
+                    bar.update(len(table.ids))
+                    yield from table.groups
+
+        return Shapes.of(self._binder, groups())
+
+    @property
+    def digest(self) -> str:
+        return self._hash.hexdigest()
+
+    def parcel(self, index: int) -> bytes:
+        return self._shelf.read(self._name(index))
+
+    def __iter__(self) -> Iterator[DataSets]:
+        return (from_parcel(self.parcel(k), self._binder.runtime.device) for k in range(len(self.counts)))
+
+    def clear(self) -> None:
+        self._shelf.remove(map(self._name, range(len(self.counts))))
+
+    def _name(self, index: int) -> str:
+        return f"data-{current_team().rank}-{index}"
+
+    def _keep(self, table: DataSets) -> None:
+        parcel = _to_parcel(table)
+        self._shelf.put(self._name(len(self.counts)), parcel)
+        self._hash.update(parcel)
+        self.counts.append(len(table.ids))
+        self.valid += sum(len(group.rows) for group in table.groups)
+
+    def _piece_size(self, table: DataSets, ess: int) -> int:
+        """A piece takes some seconds, which is all that a kill costs, and its draws fit in memory."""
+        size = len(table.ids)
+        for instance in (self._binder.runtime.at(group.extent) for group in table.groups):
+            program = instance.program
+            drawn = ess * max(1, sum(program.variables[name].size for name in program.results))
+            work = instance.work if program.has_density else len(instance.graph.data)
+            most = min(max(_FEWEST_SETS, _WORK_IN_A_PIECE // max(1, work)), _DRAWN_IN_A_PIECE // drawn)
+            size = min(size, max(1, most * self._factor))
+        return size
+
+
+def _to_parcel(table: DataSets) -> bytes:
+    groups = [{"extent": asdict(x.extent), "labels": dict(sorted(x.labels.items()))} for x in table.groups]
+    arrays = {}
+    for k, group in enumerate(table.groups):
+        arrays |= {f"rows {k}": group.rows, f"data {k}": group.data.contiguous().cpu().numpy()}
+    return pack({"ids": table.ids, "faults": sorted(table.faults.items()), "groups": groups}, arrays)
+
+
+def from_parcel(parcel: bytes, device: torch.device) -> DataSets:
+    header, arrays = unpack(parcel)
+    groups = [
+        Group(
+            Extent.from_dict(group["extent"]),
+            arrays[f"rows {k}"],
+            torch.from_numpy(arrays[f"data {k}"]).to(device),
+            {size: tuple(labels) for size, labels in group["labels"].items()},
+            is_observed=True,
+        )
+        for k, group in enumerate(header["groups"])
+    ]
+    return DataSets(header["ids"], groups, dict(header["faults"]))

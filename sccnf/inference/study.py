@@ -1,0 +1,68 @@
+"""From a user's table to its result, with a trained guide or with one that is trained on the way."""
+
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from sccnf.files.data import Data
+from sccnf.files.table import Headings
+from sccnf.guide import training
+from sccnf.guide.settings import Settings
+from sccnf.inference import worker
+from sccnf.inference.answers import Answers
+from sccnf.inference.job import Job, fingerprint, refuse_other_runs
+from sccnf.inference.result import Result
+from sccnf.inference.run import Answerer, Request
+from sccnf.inference.shelf import Shelf
+from sccnf.inference.spool import Spool
+from sccnf.runtime.binding import Binder
+from sccnf.runtime.designs import Designs
+from sccnf.runtime.samples import sample_of
+from sccnf.team import current_team
+
+
+class Study:
+    """With a ``checkpoint`` folder, the same study goes on from whatever an earlier run finished.
+
+    Under ``resume``, finding only another study's work there is an error.
+    """
+
+    def __init__(
+        self, binder: Binder, request: Request, checkpoint: str | Path | None, resume: bool, progress: bool
+    ) -> None:
+        self._binder, self._request, self._resume, self._progress = binder, request, resume, progress
+        self._shelf = Shelf(checkpoint)
+        self._spool = Spool(binder, self._shelf)
+
+    def answer(self, data: Data, columns: Headings | None, guide: Callable[[], training.Trained]) -> Result:
+        """``guide`` is called once the table is read, unless no data set is valid."""
+        shelf, spool, request = self._shelf, self._spool, self._request
+        try:
+            shapes = spool.read(data, columns, request.ess, self._progress)
+            if spool.valid:
+                names = Job(Answerer(guide(), shapes, request), spool, shelf).finish(self._resume, self._progress)
+            else:
+                names = [f"invalid-{current_team().rank}-{k}" for k in range(len(spool.counts))]
+                for name, table in zip(names, spool, strict=True):
+                    shelf.put(name, Answers.blank(shapes, table, request.kept_draws, request.predictive).to_parcel())
+        finally:
+            spool.clear()
+            shelf.close()
+        return Result(shelf, names, sum(spool.counts), shapes, request)
+
+    def train(self, settings: Settings, budget: training.Budget, for_this_table: bool) -> training.Trained:
+        shelf, runtime, team = self._shelf, self._binder.runtime, current_team()
+        if for_this_table:
+            budget = replace(budget, rows=sum(self._spool.counts) * max(1, self._request.ess // 400))
+        designs = Designs(runtime, sample_of(self._spool))
+        run = fingerprint(training.fingerprint(designs), asdict(settings), asdict(budget), runtime.device.type)
+        if self._resume:
+            refuse_other_runs(shelf, "guide", run)
+        finished, unfinished = f"guide-{run}-trained", f"guide-{run}-training"
+        if parcel := team.share(shelf.read(finished) if team.is_leader and finished in shelf.names() else b""):
+            return worker.open_guide(parcel, runtime.device)
+        trained = training.train(designs, settings, budget, self._progress, shelf.path(unfinished), resume=True)
+        if shelf.folder is not None and team.is_leader:
+            shelf.put(finished, worker.guide_parcel(trained))
+            shelf.remove([unfinished])
+        return trained
