@@ -39,9 +39,11 @@ def writing_draws(path: str | Path, layout: Layout) -> Iterator[Write]:
     """
     check_draws_format(path)
     suffix, written = Path(path).suffix.lower(), 0
+    if suffix != ".parquet" and is_stream(path):
+        raise SccnfError(f"cannot write {path}: this format needs a file, not a pipe or a device")
     with replacing(path) as stream, ExitStack() as stack:
         if suffix == ".npz":
-            add = stack.enter_context(_npz(stream, layout, None if is_stream(path) else Path(path).resolve().parent))
+            add = stack.enter_context(_npz(stream, layout, Path(path).resolve().parent))
         elif suffix == ".parquet":
             add = stack.enter_context(_parquet(stream, layout))
         else:
@@ -67,7 +69,7 @@ def _members(piece: Piece, layout: Layout, reserved: Sequence[str]) -> Iterator[
 
 
 @contextmanager
-def _npz(stream: BinaryIO, layout: Layout, folder: Path | None) -> Iterator[Add]:
+def _npz(stream: BinaryIO, layout: Layout, folder: Path) -> Iterator[Add]:
     """A zip file takes its members one after another, so each waits in a nameless file beside it."""
     spills: dict[str, IO[bytes]] = {}
     longest = 1

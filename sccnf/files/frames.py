@@ -61,11 +61,15 @@ def frame_rows(frame: Any) -> Rows:
             if k in depths:
                 cells = [x.tolist() if isinstance(x, np.ndarray) and x.ndim > 1 else x for x in values]
                 return pa.array(cells, from_pandas=True)
-            return _plain(pa.array(values, pa.string() if values.dtype == object else None, from_pandas=True))
+            if not isinstance(values.dtype, pd.PeriodDtype | pd.IntervalDtype | pd.CategoricalDtype):
+                return _plain(pa.array(values, pa.string() if values.dtype == object else None, from_pandas=True))
         except (pa.ArrowException, TypeError, ValueError) as error:
             if k in depths:
                 raise SccnfError(f"the DataFrame: `{headings[k]}` must hold lists of numbers: {error}") from error
-            return from_texts(list(map(as_text, np.where(pd.isna(values), None, np.asarray(values, object)))))  # type: ignore[call-overload]
+        if not isinstance(values.dtype, pd.CategoricalDtype):
+            values = pd.Series(np.asarray(values, object), dtype=object).map(as_text, na_action="ignore")
+        codes, kinds = pd.factorize(values)
+        return from_texts(["", *map(as_text, kinds)]).take(from_numpy(codes + 1))
 
     def batches(chosen: Sequence[int]) -> Iterator[pa.Table]:
         step = max(64, CELLS_AT_ONCE // len(chosen))

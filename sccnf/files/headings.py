@@ -27,8 +27,10 @@ def split_heading(heading: str) -> tuple[str, Index]:
 
 
 def check_columns(schema: Schema) -> None:
+    if not isinstance(schema.columns, Mapping):
+        raise SccnfError('columns must map names to headings, such as {"x": "log dose"}')
     for key, wanted in schema.columns.items():
-        if split_heading(key)[0] not in (*schema.axes, "id"):
+        if split_heading(str(key))[0] not in (*schema.axes, "id"):
             names = ", ".join([*schema.axes, "id"])
             raise SccnfError(f"columns: the model reads no `{key}` from data; put one of {names} before the `=`")
         if not isinstance(wanted, Sequence) or not wanted or not all(isinstance(x, str) for x in wanted):
@@ -50,6 +52,8 @@ def find_columns(headings: Sequence[str], schema: Schema, place: str) -> Found:
     for key, wanted in schema.columns.items():
         name, start = split_heading(key)
         found[name] |= {start + index: k for index, k in _locate(wanted, headings, place).items()}
+    if "id" not in schema.axes and found.get("id", {(): 0}).keys() != {()}:
+        raise SccnfError(f"{place}: the id must be one column, named by its whole heading")
     used, mapped = {k for indexed in found.values() for k in indexed.values()}, set(found)
     free = {k: split_heading(heading) for k, heading in enumerate(headings) if k not in used}
     names = schema.match((name for name, _ in free.values()), place)

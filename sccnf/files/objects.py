@@ -30,8 +30,8 @@ def _objects_piece(objects: Sequence[Any], start: int, schema: Schema, place: st
         named = _named(item, schema, place) if isinstance(item, Mapping) else {}
         ids.append(as_text(named["id"]) if "id" in named else str(start + row))
         try:
-            if absent := [name for name in schema.required if name not in named]:
-                raise SccnfError(f"`{absent[0]}` is not given")
+            if absent := [name for name in (*schema.required, *schema.columns) if name not in named]:
+                raise SccnfError(f"`{schema.columns.get(absent[0], absent[0])}` is not given")
             parsed = {name: _one_array(name, named[name], schema) for name in schema.axes if name in named}
         except SccnfError as error:
             faults[row] = str(error)

@@ -24,7 +24,7 @@ def texts_in(column: pa.Array) -> pa.Array:
         return _through(column, as_text)
     texts = column.cast(pa.string())
     if pa.types.is_timestamp(column.type):
-        texts = pc.replace_substring_regex(texts, r"( 00:00:00)?(\.0+)?$", "")
+        texts = pc.replace_substring_regex(texts, r" 00:00:00(?:\.0+)?$|\.0+(Z|[-+]\d+|)$", r"\1")
     texts = pc.utf8_trim_whitespace(texts.fill_null(text_scalar("")) if texts.null_count else texts)
     return texts if pc.all(pc.string_is_ascii(texts)).as_py() else _through(texts, as_text)
 

@@ -64,8 +64,12 @@ class Body:
             if not any(cells):
                 self._empty_line = self._empty_line or line
             elif cells != self._header:  # as where files were joined
-                if self._empty_line and not may_close(cells):
-                    self.check_no_gap()
+                # Without ids, a row's place is all that says what it is.
+                if self._empty_line and not self._has_ids and not may_close(cells):
+                    raise SccnfError(
+                        f"{self._place}, {self._where(self._empty_line)}: "
+                        "an empty row may be missing values or not: write NA, or delete it"
+                    )
                 if len(cells) < self._width or any(cells[len(self._header) :]):
                     counts = f"{len(cells)} cells, but the header has {len(self._header)}"
                     faults[len(kept)] = f"{self._where(line)} has {counts}"
@@ -73,10 +77,6 @@ class Body:
                 lines.append(line)
         return as_batch({k: from_texts([row[k] for row in kept]) for k in chosen}, np.array(lines, np.int64), faults)
 
-    def check_no_gap(self) -> None:
-        """Call before more data. Without ids, a row's place is all that says what it is."""
-        if self._empty_line and not self._has_ids:
-            raise SccnfError(
-                f"{self._place}, {self._where(self._empty_line)}: "
-                "an empty row may be missing values or not: write NA, or delete it"
-            )
+    def may_have_gap(self, rows: Iterable[Row]) -> bool:
+        """Whether an empty row, among these or before them, makes it necessary to see every row that follows."""
+        return not self._has_ids and (self._empty_line > 0 or not all(any(cells) for _, cells in rows))

@@ -2,8 +2,9 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
+from functools import cache, reduce
 from itertools import chain, islice
 from pathlib import Path
 
@@ -13,13 +14,14 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from sccnf.errors import SccnfError
-from sccnf.files.arrow import text_scalar, to_numpy
+from sccnf.files.arrow import from_numpy, text_scalar, to_numpy
 from sccnf.files.delimited import COMMENT_MARKS, Row, reading_text, split_lines, split_rows
 from sccnf.files.rows import HEADER_WITHIN, Body, Rows, as_batch, header_merit
-from sccnf.files.table import Schema
+from sccnf.files.table import Array, Schema
 
 _SEPARATORS = ",;\t| "
 _CHARACTERS_AT_ONCE = 2**20
+_ROW_NAME = re.compile(r'"\d+"')
 _AFTER_THE_END = "\0\n"  # only an open quote makes this part of a row
 
 
@@ -34,15 +36,14 @@ def text_rows(path: Path, schema: Schema) -> Rows:
                 file.readline()
             while text := file.read(_CHARACTERS_AT_ONCE) + file.readline():
                 text = text.removesuffix("\n") + "\n"
-                if (cells := _regular_cells(text, header, separator, chosen)) is not None:
-                    body.check_no_gap()
-                    lines = np.arange(len(cells[chosen[0]])) + line + 1
-                    line += len(lines)
-                    yield as_batch(cells, lines)
+                split = _split_quickly(text, header, separator, chosen, line)
+                if split is not None and not body.may_have_gap(others := list(_kept(split[1], header))):
+                    line += text.count("\n")
+                    yield _in_order_of_lines(split[0], body.batch(others, chosen))
                 else:
                     rows = list(_any_rows(text, file, separator, path, line))
                     line = rows[-1][0]
-                    yield body.batch((row for row in rows if _counts(row[1], header)), chosen)
+                    yield body.batch(_kept(rows, header), chosen)
 
     return Rows(str(path), header, batches, where, separator)
 
@@ -50,7 +51,8 @@ def text_rows(path: Path, schema: Schema) -> Rows:
 def _find_header(path: Path, schema: Schema) -> tuple[int, list[str], str]:
     """The header is the row, and the separator the character, that yields the most of the model's names."""
     with reading_text(path) as file:
-        sample = "".join(islice(file, HEADER_WITHIN))
+        lines = list(islice(file, HEADER_WITHIN))
+    sample = "".join(line.removeprefix("# ") for line in lines)  # NumPy writes its header as a comment
     rows, refusal = [], SccnfError(f"{path} is empty")
     for separator in _SEPARATORS:
         try:
@@ -60,13 +62,17 @@ def _find_header(path: Path, schema: Schema) -> tuple[int, list[str], str]:
     if not rows:
         raise refusal
 
-    def merit(row: tuple[int, list[str], str]) -> tuple[int, int, bool, int]:
-        _, cells, separator = row
-        words = sum(cell[:1].isalpha() for cell in cells)
-        names, count = header_merit(cells, schema)
-        return names, count, separator != " ", 0 if names else words
+    def merit(row: tuple[int, list[str], str]) -> tuple[int, ...]:
+        line, cells, separator = row
+        (names, count), is_plain = header_merit(cells, schema), not lines[line - 1].startswith("# ")
+        words = 0 if names else sum(cell[:1].isalpha() for cell in cells)  # to pick a row for the message
+        return is_plain and names > 0, names, count, is_plain, separator != " ", words
 
-    return max(rows, key=merit)
+    line, header, separator = max(rows, key=merit)
+    widths = {len(cells) for below, cells, own in rows if below > line and own == separator}
+    if widths == {len(header) + 1} and lines[line - 1][0] == '"' and all(map(_ROW_NAME.match, lines[line:])):
+        header = ["", *header]  # R's write.table gives its row names no heading
+    return line, header, separator
 
 
 def _rejoin_indices(header: list[str]) -> list[str]:
@@ -80,43 +86,58 @@ def _rejoin_indices(header: list[str]) -> list[str]:
     return joined
 
 
-def _regular_cells(text: str, header: list[str], separator: str, chosen: Sequence[int]) -> dict[int, pa.Array] | None:
-    """The fast way, for text in which every line is one full row of data. For any other, None."""
-    if separator == " " or text[0] == "\ufeff" or ('"' in text and ' "' in text):
+def _split_quickly(
+    text: str, header: list[str], separator: str, chosen: Sequence[int], start: int
+) -> tuple[pa.Table, list[Row]] | None:
+    """The lines that are plainly full rows of data as a batch, by Arrow, and the others as rows.
+
+    None for text that Arrow would read otherwise than `csv`, or in which a row takes several lines.
+    """
+    is_padded = separator == " " and any(mark in f"\n{text}" for mark in ("  ", "\n ", " \n", "\t"))
+    if is_padded or text[0] == "\ufeff" or ('"' in text and separator != " " and ' "' in text):
         return None
     names, data = list(map(str, range(len(header)))), (text + "\n").encode()  # an open quote swallows the last line
-    try:
-        table = pyarrow.csv.read_csv(
-            pa.py_buffer(data),
-            pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
-            pyarrow.csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
-            pyarrow.csv.ConvertOptions(
-                check_utf8=False,
-                column_types=dict.fromkeys(names, pa.string()),
-                include_columns=[names[k] for k in chosen],
-            ),
-        )
-    except pa.ArrowInvalid:
-        return None
-    if len(table) != np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")):
+    ends, misfits = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")), []
+
+    def set_aside(row: pyarrow.csv.InvalidRow) -> str:
+        misfits.append(row.number - 1)
+        return "skip"
+
+    table = pyarrow.csv.read_csv(
+        pa.py_buffer(data),
+        pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
+        pyarrow.csv.ParseOptions(delimiter=separator, ignore_empty_lines=False, invalid_row_handler=set_aside),
+        pyarrow.csv.ConvertOptions(
+            column_types=dict.fromkeys(names, pa.string()), include_columns=[names[k] for k in chosen]
+        ),
+    )
+    if len(table) + len(misfits) != len(ends):
         return None
     cells = {k: table[names[k]].combine_chunks()[:-1] for k in chosen}
-    return cells if _are_all_data(cells, header) else None
+    places, is_doubtful = np.delete(np.arange(len(ends) - 1), misfits), _may_not_be_data(cells, header)
+    regular, starts = as_batch(cells, places + start + 1), np.append(0, ends + 1)
+    others = np.union1d(places[is_doubtful], np.array(misfits, int))
+    others = others if len(header) == 1 else others[ends[others] > starts[others]]
+    rows = split_lines((data[starts[k] : ends[k]].decode() for k in others), separator)
+    unusual = [(start + k + 1, list(map(str.strip, row))) for k, row in zip(others.tolist(), rows, strict=True)]
+    return regular.filter(from_numpy(~is_doubtful)) if is_doubtful.any() else regular, unusual
 
 
-def _are_all_data(cells: dict[int, pa.Array], header: list[str]) -> bool:
-    """Whether no row may be a comment, the header again, or empty. The first column is always among the cells."""
+def _may_not_be_data(cells: dict[int, pa.Array], header: list[str]) -> Array:
+    """Which rows may be empty, a comment or the header again. The first column is always among the cells."""
     trimmed = cache(lambda k: pc.utf8_trim_whitespace(cells[k]))
-    named = next((k for k in cells if header[k]), 0)
-    suspects = [pc.starts_with(trimmed(0), mark) for mark in COMMENT_MARKS]
-    if any(pc.any(x).as_py() for x in (*suspects, pc.equal(trimmed(named), text_scalar(header[named])))):
-        return False
     is_empty = np.ones(len(cells[0]), bool)
     for k in cells:
-        is_empty &= to_numpy(pc.binary_length(trimmed(k)), np.int64) == 0
-        if not is_empty.any():
-            return True
-    return False
+        if is_empty.any():
+            is_empty &= to_numpy(pc.binary_length(trimmed(k)), np.int64) == 0
+    named = next((k for k in cells if header[k]), 0)
+    marked = [pc.starts_with(trimmed(0), mark) for mark in COMMENT_MARKS]
+    return is_empty | to_numpy(reduce(pc.or_, marked, pc.equal(trimmed(named), text_scalar(header[named]))), np.bool_)
+
+
+def _in_order_of_lines(regular: pa.Table, others: pa.Table) -> pa.Table:
+    both = pa.concat_tables([regular, others])
+    return both.take(pc.sort_indices(both["line"])) if len(others) else regular
 
 
 def _any_rows(text: str, rest: Iterable[str], separator: str, path: Path, start: int) -> Iterator[Row]:
@@ -134,8 +155,8 @@ def _any_rows(text: str, rest: Iterable[str], separator: str, path: Path, start:
         raise SccnfError(f"{path}, line {line + 1}: a quote is never closed, or this is not text") from None
 
 
-def _counts(cells: list[str], header: list[str]) -> bool:
+def _kept(rows: Iterable[Row], header: list[str]) -> Iterator[Row]:
     """A bare empty line is only spacing, except in a single column."""
-    if any(cells):
-        return not cells[0].startswith(COMMENT_MARKS)
-    return len(cells) > 1 or len(header) == 1
+    for line, cells in rows:
+        if not cells[0].startswith(COMMENT_MARKS) if any(cells) else len(cells) > 1 or len(header) == 1:
+            yield line, cells

@@ -283,3 +283,11 @@ def test_a_model_pasted_from_a_paper_means_the_same():
     pasted = "m ∼\u202fNormal（−1，２ × 3）\u200b\r\nobserve y ~ Normal(m – 1, 1)"
     typed = "m ~ Normal(-1, 2 * 3)\nobserve y ~ Normal(m - 1, 1)"
     assert len({sccnf.compile_source(text).log_prob({"m": 0.3, "y": 1}).item() for text in (pasted, typed)}) == 1
+
+
+def test_tables_as_r_and_numpy_write_them():
+    assert read('"id" "x" "y"\n"1" "a" 1 2\n"2" "a" 3 4\n"3" "b" 5 6\n') == EXPECTED
+    for separator in ", ":
+        np.savetxt("data.txt", [[1, 2], [3, 4]], delimiter=separator, header=separator.join("xy"))
+        assert read("data.txt") == {"0": EXPECTED["a"]}
+    assert read("# id, x, y\nx,y\n1,2\n3,4\n") == {"0": EXPECTED["a"]}

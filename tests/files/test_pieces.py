@@ -13,6 +13,7 @@ import pytest
 import sccnf
 from sccnf.files import frames, regroup, text
 from sccnf.files.data import read_pieces
+from sccnf.files.output import write_columns
 from sccnf.files.register import Register
 from sccnf.files.table import Schema
 
@@ -156,3 +157,64 @@ for name in ("out.csv", "out.parquet"):
 assert not sys.modules.keys() & ["pandas", "torch"]
 """
     subprocess.run([sys.executable, "-c", script, *FILES, *OTHERS], cwd=tmp_path, check=True)
+
+
+@pytest.mark.filterwarnings("ignore::sccnf.errors.SccnfWarning")
+@pytest.mark.parametrize("separator", [",", "\t", " "])
+def test_the_quick_way_to_split_text_agrees_with_the_slow_one(tmp_path, monkeypatch, separator):
+    def outcome():
+        try:
+            return repr(list(read_pieces(path, SCHEMA, 7)))
+        except sccnf.SccnfError as error:
+            return str(error)
+
+    rng, path, quickly = np.random.default_rng(0), tmp_path / "a.csv", text._split_quickly
+    odd_cells = ["", " 2 ", '"3"', '"a,b"', '"p\nq"', ' "4"', '5"', '"', "# x", "NA", "é", '""', "1,2"]
+    for _ in range(70):
+        header = ["id", "dose", "time", "y", "note"][rng.integers(2) :]
+        odd_rows = [
+            header,
+            [],
+            [""] * len(header),
+            ["1"],
+            ["# a", "b"],
+            ["1"] * 7,
+            ["Total", *["9"] * (len(header) - 1)],
+        ]
+        rows = [[str(rng.integers(1, 4)) for _ in header] for _ in range(12)]
+        for row in rng.integers(12, size=2):
+            rows[row][rng.integers(len(header))] = str(rng.choice(odd_cells))
+        for row in rng.integers(13, size=2):
+            rows.insert(row, odd_rows[rng.integers(len(odd_rows))])
+        path.write_text("\n".join(map(separator.join, [header, *rows])), encoding="utf-8")
+        monkeypatch.setattr(text, "_CHARACTERS_AT_ONCE", 10_000)
+        monkeypatch.setattr(text, "_split_quickly", lambda *_: None)
+        expected = outcome()
+        monkeypatch.setattr(text, "_CHARACTERS_AT_ONCE", int(rng.integers(20, 150)))
+        monkeypatch.setattr(text, "_split_quickly", quickly)
+        assert outcome() == expected, path.read_text(encoding="utf-8")
+
+
+MEMORY = """
+import sys, tracemalloc, pyarrow
+from sccnf.files import regroup, text
+from sccnf.files.data import read_pieces, Schema
+text._CHARACTERS_AT_ONCE, regroup._ROWS_TO_SORT, regroup._SPILL_IN_MEMORY = 2**15, 2**12, 1
+for name in sys.argv[1:]:
+    tracemalloc.start()
+    held = max(pyarrow.total_allocated_bytes() for _ in read_pieces(name, Schema({"y": 1}, ("y",)), 1000))
+    print(held + tracemalloc.get_traced_memory()[1])
+    tracemalloc.stop()
+"""
+
+
+def test_memory_grows_by_only_a_few_bytes_a_data_set(tmp_path):
+    for count in (5000, 40_000):
+        y = np.random.default_rng(0).normal(size=(count, 6)).round(3)
+        np.savez(tmp_path / f"{count}.npz", y=y)
+        write_columns(tmp_path / f"wide{count}.csv", {f"y[{k}]": y[:, k] for k in range(6)})
+        write_columns(tmp_path / f"scattered{count}.csv", {"id": np.tile(np.arange(count), 6), "y": y.ravel()})
+    names = [x.format(n) for x in ("{}.npz", "wide{}.csv", "scattered{}.csv") for n in (5000, 5000, 40_000)]
+    done = subprocess.run([sys.executable, "-c", MEMORY, *names], cwd=tmp_path, check=True, capture_output=True)
+    _, few, many = np.array(done.stdout.split(), int).reshape(3, 3).T  # the first of each kind pays for imports
+    assert ((many - few) / 35_000 < [1, 4, 40]).all()  # the numbers alone are 48 bytes a data set
