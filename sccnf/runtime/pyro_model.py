@@ -1,7 +1,7 @@
 """A model as Pyro sees it: one site for each named array, so that posterior draws go in and out by name."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyro
@@ -143,7 +143,7 @@ class _Run:
             given |= {site: site_values(site, rows) for site in array.sites}
         return given
 
-    def _evaluate(self, key: object, outputs: list[Expr], given: Mapping[Site, Tensor]) -> Values:
+    def _evaluate(self, key: object, outputs: Sequence[Expr], given: Mapping[Site, Tensor]) -> Values:
         instance = self.instance
         tape = instance.store.once(key, lambda: instance.record(lambda site: (), outputs))
         return instance.run(tape, lambda step, _: instance.in_passes(given[step.site], step))
@@ -178,7 +178,7 @@ class _Run:
 
     def _support(self, array: ArraySite) -> ArraySupport:
         """Pyro reads a support once, so it has only the bounds that never move. The density is 0 past the others."""
-        values = self._evaluate((array, "bounds"), list(array.fixed_bounds), self.data)
+        values = self._evaluate((array, "bounds"), array.fixed_bounds, self.data)
         regions = []
         for site in array.sites:
             if site.law is None:

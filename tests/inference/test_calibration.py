@@ -42,7 +42,7 @@ def test_many_exact_elements_raise_no_alarm():
 
 
 @pytest.mark.parametrize(
-    ("shift", "scale", "curve", "side"), [(0.6, 1, "ranks", 1), (0, 0.55, "coverage", -1), (0, 1.8, "coverage", 1)]
+    ("shift", "scale", "curve", "side"), [(0.7, 1, "ranks", 1), (0, 0.5, "coverage", -1), (0, 2, "coverage", 1)]
 )
 def test_one_wrong_element_among_many_is_named_and_bends_as_the_page_says(shift, scale, curve, side):
     found = described(shift, scale)

@@ -13,7 +13,7 @@ from scipy import stats
 from sccnf.files.table import Array
 
 LEVELS = np.arange(1, 20) / 20
-FALSE_ALARM = 0.01  # for each family of tests as a whole
+FALSE_ALARM = 0.001  # for each family of tests as a whole
 _SAME = 1e-12  # values that differ by rounding alone are ties
 
 

@@ -11,6 +11,8 @@ from matplotlib.ticker import MaxNLocator
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 20, 8, 38
 _DECADES_FOR_LOG = 1.5
+_FARTHEST = 5  # interquartile ranges
+_WIDTH_OF_A_DIGIT = 9
 
 Numbers = Sequence[float]
 
@@ -41,9 +43,9 @@ class Axis:
     def ticks(self) -> list[tuple[float, str]]:
         if self.is_log:
             powers = MaxNLocator(4, integer=True).tick_values(math.log10(self.low), math.log10(self.high))
-            values = [10.0**power for power in powers.tolist() if abs(power) < 308]
+            values = [10.0 ** float(power) for power in powers if abs(power) < 308]
         else:
-            values = MaxNLocator(4, steps=[1, 2, 5, 10]).tick_values(self.low, self.high).tolist()
+            values = list(map(float, MaxNLocator(4, steps=[1, 2, 5, 10]).tick_values(self.low, self.high)))
         slack = 0 if self.is_log else 1e-9 * (self.high - self.low)
         values = [x if abs(x) > slack else 0.0 for x in values if self.low - slack <= x <= self.high + slack]
         for digits in range(4, 16):
@@ -76,7 +78,9 @@ class Chart:
 
     def svg(self, description: str) -> str:
         bottom, grid, texts = self.height - _BOTTOM, [], []
-        for x, text in self.x.ticks():
+        across = self.x.ticks()
+        is_crowded = _WIDTH_OF_A_DIGIT * sum(len(text) + 1 for _, text in across) > self.width - _LEFT
+        for x, text in across[:: 1 + is_crowded]:
             grid.append(f"M{self._across(x)},{bottom}v4")
             texts.append(f'<text x="{self._across(x)}" y="{bottom + 16}">{text}</text>')
         for y, text in self.y.ticks():
@@ -106,6 +110,11 @@ def calibration_chart(name: str, levels: Numbers, curves: Mapping[str, Any]) -> 
 
 def recovery_chart(name: str, points: Mapping[str, Numbers]) -> str:
     truth = Axis.around([*points["truth"], *points["q50"]], "true value")
+    lower, upper = np.quantile(points["truth"], [0.25, 0.75])
+    if not truth.is_log and lower < upper:  # one draw from a heavy tail would squeeze the rest into a dot
+        is_near = np.abs(np.subtract(points["truth"], (lower + upper) / 2)) <= _FARTHEST * (upper - lower)
+        points = {key: np.compress(is_near, values).tolist() for key, values in points.items()}
+        truth = Axis.around([*points["truth"], *points["q50"]], truth.label)
     chart = Chart(truth, Axis(truth.low, truth.high, "estimate", truth.is_log), height=200)
     chart.path("rule", ([truth.low, truth.high], [truth.low, truth.high]))
     chart.path(

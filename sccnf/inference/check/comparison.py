@@ -18,13 +18,15 @@ from sccnf.compiler.program import Site
 from sccnf.files.table import Array
 from sccnf.inference.check.calibration import FALSE_ALARM, ranks
 from sccnf.inference.check.outcomes import examples, histogram
-from sccnf.inference.check.trials import Trials
+from sccnf.inference.check.trials import Trials, corner
 from sccnf.runtime.binding import DataSets, site_values
 from sccnf.runtime.instance import Instance
 from sccnf.runtime.model import Runtime
 from sccnf.runtime.pieces import sets_at_once
 
-TOP_SHARE = 0.1
+# Laxer than the other tests, so that a table of one data set can be called out.
+FALSE_ALARM_FOR_RANGES = 0.01
+_TOP_SHARE = 0.1
 _FEWEST_REPLICATES, _MOST_REPLICATES, _REPLICATE_WORK = 39, 4999, 8_000_000
 _FEWEST_RESIDUALS = 4
 _MOST_SHOWN = 12
@@ -58,7 +60,7 @@ def compare_with_prior(runtime: Runtime, table: DataSets) -> list[dict[str, Any]
         pictures = {"yours": histogram(own, low, high), "simulated": histogram(others[is_finite], low, high)}
         chance = float(np.mean(2 / (1 + is_finite.sum(1))))
         features.append({**_tally(name, feature, table, rows, is_beyond, chance), **pictures})
-    return _judged(features)
+    return _judged(features, FALSE_ALARM_FOR_RANGES)
 
 
 def compare_with_fit(
@@ -76,12 +78,12 @@ def compare_with_fit(
         runs = (residuals[..., 1:] * residuals[..., :-1]).sum(-1) / residuals.square().sum(-1)
         for feature, value in (("runs", runs), ("outliers", residuals.abs().amax(-1) / residuals.abs().sum(-1))):
             values = value.nan_to_num(0).cpu().numpy()
-            found[name, feature].append((rows[usable], ranks(values[:, 0], values[:, 1:], rng) > 1 - TOP_SHARE))
+            found[name, feature].append((rows[usable], ranks(values[:, 0], values[:, 1:], rng) > 1 - _TOP_SHARE))
     features = []
     for (name, feature), parts in found.items():
         rows, is_top = (np.concatenate(x) for x in zip(*parts, strict=True))
-        features.append(_tally(name, feature, table, rows, is_top, TOP_SHARE))
-    return _judged(features)
+        features.append(_tally(name, feature, table, rows, is_top, _TOP_SHARE))
+    return _judged(features, FALSE_ALARM)
 
 
 def has_feedback(instance: Instance) -> bool:
@@ -107,7 +109,7 @@ def _replicates(
             inputs = [site for site in numbering.sites if site.role == "input"]
             given: dict[Site, Tensor] = {site: instance.part(data.nan_to_num(1.0)[:, None], site) for site in inputs}
             for site in (site for site in instance.graph.latents.sites if site.name in latents):
-                drawn = latents[site.name][(rows, *map(slice, site.target.variable.shape))]
+                drawn = latents[site.name][corner(rows, site.target.variable.shape)]
                 given[site] = site_values(site, torch.as_tensor(drawn, device=data.device))
             simulated = instance.simulate(
                 len(rows) * count, {k: x.repeat_interleave(count, -1) for k, x in given.items()}
@@ -130,8 +132,8 @@ def _tally(name: str, feature: str, table: DataSets, rows: Array, is_odd: Array,
     }
 
 
-def _judged(features: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _judged(features: list[dict[str, Any]], false_alarm: float) -> list[dict[str, Any]]:
     """The worst few, in their own order, with the chance of a false alarm shared among all."""
     worst = sorted(range(len(features)), key=lambda k: features[k]["p_value"])[:_MOST_SHOWN]
     p_values = {k: min(1.0, len(features) * features[k]["p_value"]) for k in sorted(worst)}
-    return [{**features[k], "p_value": p, "passed": p > FALSE_ALARM} for k, p in p_values.items()]
+    return [{**features[k], "p_value": p, "passed": p > false_alarm} for k, p in p_values.items()]

@@ -19,7 +19,7 @@ _MOST_ELEMENTS = 64
 
 
 def unused_information(table: DataSets, ranks: Mapping[str, Array]) -> dict[str, Any]:
-    features, z = _features(table), {}
+    features, z = _features(table), dict[str, float]()
     for name, own in ranks.items():
         flat = own.reshape(len(own), -1)
         centred = np.nan_to_num(np.stack([flat.T, folded(flat).T]) - 0.5)

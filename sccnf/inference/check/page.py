@@ -37,7 +37,7 @@ class _Markup(str):
 
 def render(found: Found, mask: Mask | None) -> str:
     name, training = found["model"]["name"], found["training"]
-    sections = {
+    sections: dict[str, list[str]] = {
         "Your data": list(_data(found)),
         "Calibration": list(_calibration(found)),
         "Recovery": list(_recovery(found)),
@@ -47,7 +47,7 @@ def render(found: Found, mask: Mask | None) -> str:
         "Left out": [_tag("p", reason) for reason in found["left_out"].values()],
     }
     anchors = {title: title.lower().replace(" ", "-") for title, parts in sections.items() if parts}
-    about = f"{training['settings']['flow']} flow, trained for {training['steps']:,} steps · check seed {found['seed']}"
+    about = f"{training['settings']['flow']} flow, trained for {training['steps']:,} steps"
     body = _tag(
         "main",
         _tag("header", _tag("p", "sccnf check", css="eyebrow"), _tag("h1", name), _tag("p", about, css="quiet")),
@@ -72,7 +72,7 @@ def _tag(name: str, *children: str, css: str = "", **attributes: str) -> _Markup
 
 def _prose(text: str) -> list[str]:
     """With commands and options set as code, so that they do not break across lines."""
-    pieces = re.split(r"(sccnf (?:infer|train --seconds)|--[a-z]+)", text)
+    pieces = re.split(r"(sccnf infer|--[a-z]+)", text)
     return [_tag("code", piece) if k % 2 else piece for k, piece in enumerate(pieces)]
 
 
@@ -103,7 +103,7 @@ def _number(value: float | None, digits: int = 2) -> str:
 def _verdict(verdict: Found) -> _Markup:
     items = []
     for x in verdict["findings"]:
-        advice = "" if x["advice"] == verdict["advice"] else x["advice"]
+        advice = "" if x["advice"] in verdict["advice"] else x["advice"]
         text = _tag("p", _tag("b", *_prose(x["title"])), " ", *_prose(f"{x['detail']} {advice}"))
         items.append(_tag("li", _badge(x["status"]), text))
     next_step = _tag("p", _tag("b", "What to do: "), *_prose(verdict["advice"]))
@@ -171,7 +171,7 @@ def _calibration(found: Found) -> Iterator[str]:
     yield _tag(
         "p",
         "Each chart below does the same for one quantity at every level. Both lines should stay in the grey band: "
-        "for exact answers, all the lines of all the charts do so in 99 checks out of 100. A dashed line below the "
+        "for exact answers, all the lines of all the charts do so in 999 checks of 1,000. A dashed line below the "
         "band means intervals that are too narrow, and above it too wide. A solid line that arches above the band "
         "means estimates that are too high, and below it too low.",
         f" All {tested:,} quantities were tested; these {shown} are the worst of each array, then of the rest."
@@ -203,9 +203,10 @@ def _recovery(found: Found) -> Iterator[str]:
     yield _tag(
         "p",
         "How much can such data tell you? Each dot is the estimate (the median, with its 90% interval) for one "
-        "simulated data set. Dots along the diagonal mean that the quantity is well determined. Contraction is the "
-        "share of the prior's variance that a typical data set removes, and r is the rank correlation of estimate "
-        "and truth. If the answers passed the tests above, low values are a limit of the experiment.",
+        "simulated data set, extremes aside. Dots along the diagonal mean that the quantity is well determined. "
+        "Contraction is the share of the prior's variance that a typical data set removes, and r is the rank "
+        "correlation of estimate and truth. "
+        "If the answers passed the tests above, low values are a limit of the experiment.",
     )
     figures = (
         _figure(
@@ -264,12 +265,16 @@ def _efficiency(found: Found) -> Iterator[str]:
         yield _tag(
             "p",
             f"On {infinite:,} simulations the flow drew values that the model rules out. The backward and symmetric "
-            "KL are infinite there, and the table leaves those out. Checked answers give such draws no weight.",
+            "KL are infinite there, and the medians leave those out. Checked answers give such draws no weight.",
         )
 
 
 def _mean(average: Found) -> str:
-    return _number(average["mean"], 3) + f" ± {_number(average['standard_error'], 3)}" * (average["mean"] is not None)
+    if average["infinite"]:
+        return "infinite"
+    return _number(average["mean"], 3) + f" ±\N{NO-BREAK SPACE}{_number(average['standard_error'], 3)}" * (
+        average["mean"] is not None
+    )
 
 
 def _training(found: Found) -> Iterator[str]:
@@ -302,6 +307,7 @@ def _model(found: Found, mask: Mask | None) -> Iterator[str]:
             "the mask shows what the flow may read for each latent.",
             f" They are drawn at {sizes}." * bool(sizes),
         )
+        yield _tag("p", "Scroll sideways to see all three.", css="quiet narrow")
         yield _picture(mask)
     for title, text in (("Source", model["source"]), ("Inverse factorisation", model["inverse"])):
         shown = (

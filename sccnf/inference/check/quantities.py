@@ -64,7 +64,7 @@ def describe_quantities(truth: Mapping[str, Array], answers: Mapping[str, Trials
 
 
 def _of(arrays: Mapping[str, Array], element: Element) -> Array:
-    return arrays[element[0]][(slice(None), *element[1])]
+    return np.moveaxis(arrays[element[0]], 0, len(element[1]))[element[1]]
 
 
 def _known(arrays: Mapping[str, Array], element: Element) -> Array:

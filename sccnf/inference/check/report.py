@@ -63,10 +63,12 @@ class Report:
         verdict, divergences = self._found["verdict"], self._found["divergences"] or {}
         lines = [_wrapped(f"{self._found['model']['name']}: {verdict['headline']} {verdict['advice']}", ""), ""]
         for x in verdict["findings"]:
-            advice = "" if x["advice"] == verdict["advice"] else x["advice"]
+            advice = "" if x["advice"] in verdict["advice"] else x["advice"]
             lines.append(_wrapped(f"{x['title']} {x['detail']} {advice}", f"  {x['status']:<6} "))
-        if known := [f"{name} {x['mean']:.3g}" for name, x in divergences.items() if x["mean"] is not None]:
-            lines += ["", f"mean KL divergence in nats: {', '.join(known)}"]
+        if known := [
+            f"{name} {round(x['median'], 3):z.3g}" for name, x in divergences.items() if x["median"] is not None
+        ]:
+            lines += ["", f"median KL divergence in nats: {', '.join(known)}"]
         reasons = [x for x in self._found["left_out"].values() if all(x != y["detail"] for y in verdict["findings"])]
         return "\n".join([*lines, *(_wrapped(reason, "left out: ") for reason in reasons)])
 

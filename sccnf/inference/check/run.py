@@ -18,7 +18,6 @@ from sccnf.files.data import Data
 from sccnf.files.table import Headings
 from sccnf.guide.training import Trained
 from sccnf.inference.check import comparison
-from sccnf.inference.check.calibration import FALSE_ALARM
 from sccnf.inference.check.divergences import divergences
 from sccnf.inference.check.leftovers import unused_information
 from sccnf.inference.check.outcomes import describe_outcomes, examples, shortened
@@ -40,6 +39,7 @@ _ATYPICAL_BY_CHANCE = 0.005  # the flag aims at 0.001, but only roughly
 
 
 @torch.no_grad()
+@np.errstate(over="ignore", invalid="ignore")  # a vague prior's simulations can be near the largest float
 def check(
     trained: Trained,
     binder: Binder,
@@ -59,9 +59,8 @@ def check(
     found |= {"calibration": {}, "levels": [], "quantities": [], "left_out": {}}
     if not is_drawn:
         found["left_out"]["picture"] = "The graph and its mask are too large to draw."
-    bar = tqdm(
-        desc="checking", total=3 + 2 * (data is not None), disable=not progress, bar_format="{l_bar}{bar}| {elapsed}"
-    )
+    stages = 3 + 2 * (data is not None)
+    bar = tqdm(desc="checking", total=stages, disable=not progress, bar_format="{l_bar}{bar}| {elapsed}")
     with seeded(seed, runtime.device), bar:
         rng, sample = np.random.default_rng(seed), None
         if data is not None:
@@ -81,7 +80,7 @@ def check(
             _on_simulations(found, answerer, designs, count, checked, bar)
             if sample is not None:
                 _on_data(found, answerer, sample, checked)
-        bar.update(bar.total - bar.n)
+        bar.update(stages - bar.n)
     return Report({"format": _FORMAT, "verdict": judge(found), **found}, mask if is_drawn else None)
 
 
@@ -181,7 +180,7 @@ def _on_data(found: dict[str, Any], answerer: Answerer, table: TableSample, coun
     chance = max(_ATYPICAL_BY_CHANCE, simulated["atypical"] / simulated["data_sets"] if simulated else 0)
     data["atypical"] = {
         "expected_share": chance,
-        "passed": stats.binom.sf(len(rows) - 1, len(sample.ids), chance) > FALSE_ALARM,
+        "passed": stats.binom.sf(len(rows) - 1, len(sample.ids), chance) > comparison.FALSE_ALARM_FOR_RANGES,
         "examples": examples(sample.ids[row] for row in rows),
     }
     if comparison.has_feedback(runtime.at(sample.groups[0].extent)):

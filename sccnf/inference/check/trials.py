@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -108,7 +109,7 @@ class Answerer:
                 _place(trials.quantiles[name], rows, answers.estimates[name][..., -3:])
                 _place(trials.draw[name], rows, draws[:, 0])
                 if truth is not None:
-                    own = truth[name][(rows, *map(slice, draws.shape[2:]))]
+                    own = truth[name][corner(rows, draws.shape[2:])]
                     _place(trials.ranks[name], rows, ranks(own, draws, self.rng))
         return replace(trials, columns={name: np.concatenate(parts) for name, parts in columns.items()})
 
@@ -121,5 +122,10 @@ class Answerer:
             yield rows, answer(piece, run.Share(0, run.audit_size(len(rows))))
 
 
+def corner(rows: Array, shape: tuple[int, ...]) -> tuple[Any, ...]:
+    """The index of some rows' own elements in an array that is padded to a larger shape."""
+    return (rows, *map(slice, shape))
+
+
 def _place(padded: Array, rows: Array, values: Array) -> None:
-    padded[(rows, *map(slice, values.shape[1:]))] = values
+    padded[corner(rows, values.shape[1:])] = values

@@ -7,11 +7,13 @@ from typing import Any
 from sccnf.inference.ladder import TRUSTED_KL
 
 _STATUSES = ("fail", "incomplete", "warn", "pass")  # the worst first
+_OPENINGS = {"fail": "Do not rely on this guide yet:", "warn": "The guide works, but"}
+_FEW_SETS = 100
 _KL_FOR_EACH_NODE = 0.01
 _LEAST_FLOW_SHARE = 0.75
 _SOME_UNRELIABLE, _MOST_UNRELIABLE = 0.05, 0.5
 _LEAST_CONTRACTION = 0.1
-_TRAIN_LONGER = "Train for longer (sccnf train --seconds), with your table as --data if you have one, then check again."
+_TRAIN_LONGER = "Train for longer, with more --seconds and with your table as --data if you have one. Then check again."
 _RESIDUALS = {
     "runs": (
         "stay on one side of the fit for too long",
@@ -28,7 +30,7 @@ Found = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Finding:
-    """The ``title`` of the worst finding is the verdict's headline."""
+    """The ``title`` of the worst finding completes the verdict's headline."""
 
     status: str
     code: str
@@ -41,8 +43,8 @@ def judge(found: Found) -> dict[str, Any]:
     findings = [*_of_calibration(found), *_of_data(found), *_of_speed(found), *_of_flow(found), *_remarks(found)]
     findings.sort(key=lambda finding: (*_STATUSES, "note").index(finding.status))
     status, headline, advice = findings[0].status, findings[0].title, findings[0].advice
-    if status == "warn":
-        headline = f"The guide works, but {headline[0].lower()}{headline[1:]}"
+    if status in _OPENINGS:
+        headline = f"{_OPENINGS[status]} {headline[0].lower()}{headline[1:]}"
     elif status == "pass":
         headline = "The guide passed every check."
         advice = "Go ahead with sccnf infer."
@@ -79,19 +81,19 @@ def _of_calibration(found: Found) -> Iterator[Finding]:
         yield Finding("incomplete", "too_few_answers", "Calibration could not be tested.", left_out[kind], advice)
     elif own["failed"]:
         advice = _TRAIN_LONGER + " If that does not help, the posterior may have modes that are missed." * has_density
-        yield Finding("fail", "miscalibrated", "Do not rely on this guide's answers yet.", _misses(own), advice)
+        yield Finding("fail", "miscalibrated", "The answers are miscalibrated.", _misses(own), advice)
     elif has_density or not found["unused_information"]["failed"]:
         detail = (
             f"On {own['data_sets']:,} simulated data sets, 90% intervals held the true value "
             f"{percent(own['coverage']['90'])} of the time, and no quantity strayed further than chance allows."
-        )
+        ) + " So few show only gross errors: more --simulations would show finer ones." * (own["data_sets"] < _FEW_SETS)
         yield Finding("pass", "calibrated", "The answers are calibrated.", detail)
 
 
 def _of_flow(found: Found) -> Iterator[Finding]:
     if (unused := found["unused_information"]) and unused["failed"]:
         detail = f"The data say things about {_listed(unused['worst'], unused['failed'])} that its answers leave out."
-        yield Finding("fail", "unused_information", "The guide has not learned enough yet.", detail, _TRAIN_LONGER)
+        yield Finding("fail", "unused_information", "The flow has not learned enough.", detail, _TRAIN_LONGER)
     if found["model"]["has_density"] and (flow := found["calibration"].get("flow")) and flow["failed"]:
         title, advice = (
             "The flow's uncorrected draws are miscalibrated.",
@@ -153,7 +155,7 @@ def _of_data(found: Found) -> Iterator[Finding]:
     yield from findings
     if data["invalid"]:
         first = data["faults"][0]
-        detail = f"{data['invalid']:,} of {data['data_sets']:,} are invalid. In “{first['id']}”, {first['reason']}."
+        detail = f"That is {data['invalid']:,} of {data['data_sets']:,}. In “{first['id']}”, {first['reason']}."
         advice = "Mend those cells; sccnf infer gives the reason for each data set."
         yield Finding("warn", "data_invalid", "Some of your data sets cannot be used.", detail, advice)
     if count := data["outside_trained_sizes"]:
@@ -196,7 +198,7 @@ def _remarks(found: Found) -> Iterator[Finding]:
         x["name"] for x in found["quantities"] if x["contraction"] is not None and x["contraction"] < _LEAST_CONTRACTION
     ]
     if vague:
-        detail = "The answers for them are typically almost as wide as the prior."
+        detail = "A typical answer is almost as wide as the prior."
         advice = "" if found["model"]["has_density"] else "Without a density, too little training can look the same."
         yield Finding(
             "note", "uninformed", f"Such data say little about {_listed(vague[:4], len(vague))}.", detail, advice
