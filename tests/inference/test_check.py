@@ -155,8 +155,10 @@ def test_a_guide_from_a_table_says_that_it_needs_one(line):
 )
 def test_every_kind_of_exact_guide_passes(source, options, tested):
     guide = trained(source, **options)
-    for weights in (*guide._posterior.flow.parameters(), *guide._posterior.drive.parameters()):
-        weights *= "augment" not in options  # an untrained ffjord is only near its start
+    if "augment" in options:  # an untrained ffjord equals its start only without its random weights and their score
+        guide.history.records.clear()
+        for weights in (*guide._posterior.flow.parameters(), *guide._posterior.drive.parameters()):
+            weights.zero_()
     report = guide.check(options.get("data", {"y": 0, "z": 1} if "z" in source.split() else None), simulations=160)
     found = report.as_dict()
     assert report.status == "pass" and found["calibration"]["flow"]["tested"] == tested
