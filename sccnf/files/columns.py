@@ -91,9 +91,9 @@ class Columns:
     def _is_units(self, row: pa.Table) -> bool:
         """Words where numbers belong, in a row that cannot be a data set of its own."""
         if self._id is None:
-            is_nameless = self._by_line and len(self._numeric) > 1
+            is_nameless = bool(self._by_line) and len(self._numeric) > 1
         else:
-            is_nameless = _NO_ID.fullmatch(texts_in(row[str(self._id)].combine_chunks())[0].as_py())
+            is_nameless = bool(_NO_ID.fullmatch(texts_in(row[str(self._id)].combine_chunks())[0].as_py()))
         cells = (texts_in(row[k].combine_chunks())[0].as_py() for k in self._numeric)
         given = [cell for cell in cells if cell.lower() not in MISSING] if is_nameless else []
         is_enough = len(given) >= (1 if self._id is not None else 2)

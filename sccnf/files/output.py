@@ -112,7 +112,7 @@ def write_arrays(
             columns |= element_columns(name, array, (axes or {}).get(name, list(map(range, array.shape[1:]))))
         write_columns(path, columns)
     elif Path(path).suffix.lower() == ".npz":
-        write_npz(path, arrays)
+        _write_npz(path, arrays)
     else:
         lists = {
             name: np.where(x == "" if x.dtype.kind == "U" else np.isnan(x), None, x).tolist()  # type: ignore[call-overload]
@@ -129,7 +129,7 @@ def element_columns(name: str, array: Array, axes: Sequence[Sequence[object]]) -
     return dict(zip(names, array.reshape(len(array), len(names)).T, strict=True))
 
 
-def write_npz(path: str | Path, arrays: Mapping[str, Array]) -> None:
+def _write_npz(path: str | Path, arrays: Mapping[str, Array]) -> None:
     """Not by `np.savez`, which would take an array named `file` for its own parameter."""
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():

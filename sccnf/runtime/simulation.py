@@ -48,7 +48,8 @@ class Simulated:
                 place, own = {label: k for k, label in enumerate(every)}, np.moveaxis(array, 1 + x.axis, 1)
                 spread = np.full((len(own), len(every), *own.shape[2:]), np.nan)
                 for rows, labels in self.labels:
-                    spread[np.ix_(rows, [place[label] for label in labels[x.size]])] = own[rows, : len(labels[x.size])]
+                    places = np.array([place[label] for label in labels[x.size]], int)
+                    spread[rows[:, None], places] = own[rows, : len(places)]
                 array, axes[x.axis] = np.moveaxis(spread, 1, 1 + x.axis), list(every)
         return array, axes
 

@@ -245,6 +245,12 @@ def test_one_array_may_come_as_npy():
     assert read("voxels.npy", VECTOR) == {"0": {"y": [1, 3]}, "1": {"y": [2, 4]}}
 
 
+def test_pandas_own_types_give_ids_as_pandas_shows_them():
+    for ids in (pd.period_range("2024-03", periods=2, freq="M"), pd.cut([1, 5], [0, 2, 9]), [7, "b"]):
+        frame = pd.DataFrame({"id": ids, "y[0]": np.array([1, 2], ">f8")})
+        assert read(frame, VECTOR) == {str(name): {"y": [k + 1]} for k, name in enumerate(ids)}
+
+
 @pytest.mark.parametrize("suffix", ["parquet", "xlsx", "npz"])
 def test_a_damaged_file_gets_a_message_or_reads(suffix):
     np.savez_compressed("data.npz", x=np.ones((3, 2)), y=np.ones((3, 2)))
