@@ -10,6 +10,7 @@ A statement is known by its *origin*, where it starts in the source, which no ex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import cycle
 from statistics import median
 
 import numpy as np
@@ -19,12 +20,14 @@ from sccnf.compiler.graph import Numbering
 from sccnf.compiler.masks import Mask, padded
 from sccnf.compiler.program import Ints, Program, Site
 
+LAYOUT_VERSION = 2
 _FEW_NODES = 16  # a fixed plate of no more keeps separate weights
 _FEW_PARENTS = 8  # nodes with more are a clique or a grid, whose places matter
 _SMALL_GRID = 512  # up to here, nodes that differ in their number of parents can afford separate weights
 _MOST_COLUMNS = 8
 _MOST_PARENTS = 64
 _MOST_DIRECT = 1024
+_MOST_DIRECT_SLOTS = 32_768  # of all nodes together, before they turn to messages
 _MOST_ROW_FEATURES = 32
 _MOST_GLOBAL = 16
 
@@ -75,6 +78,7 @@ class Layout:
     Attributes:
         columns: For each origin with shared weights, its number of families.
         slots: For each family, the slot of its n-th nearest parent of each family.
+        has_messages: Whether nodes need their descendants' summaries, as they do not read all data directly.
     """
 
     columns: dict[int, int]
@@ -83,6 +87,8 @@ class Layout:
     pools: dict[int, Pool]
     direct: tuple[Key, ...]
     direct_slots: Ints
+    has_messages: bool
+    version: int
 
     @property
     def width(self) -> int:
@@ -112,10 +118,10 @@ class Layout:
         return Wiring(families, parents, neighbours, direct, self.direct_slots[families], rows)
 
 
-def plan_layout(mask: Mask, resized: Program | None, shares_grids: bool = False) -> Layout:
+def plan_layout(mask: Mask, resized: Program | None, version: int = LAYOUT_VERSION) -> Layout:
     """``resized`` is the program at other sizes, which shows the statements that grow with them.
 
-    ``shares_grids`` takes a small grid for a plate, as some stored guides do.
+    A stored guide names its ``version``. The first takes a small grid for a plate, and reads an image in full.
     """
     graph, is_faithful = mask.inverse.graph, mask.listed_data is None
     by_origin, others = _by_origin(graph.program), _by_origin(resized or graph.program)
@@ -125,7 +131,7 @@ def plan_layout(mask: Mask, resized: Program | None, shares_grids: bool = False)
     for origin, sites in by_origin.items():
         nodes = [k for s in sites if not s.is_data for k in mask.node_of[graph.latents.slices[s]].tolist() if k >= 0]
         counts = [len(mask.parents[node]) for node in nodes]
-        is_long = len(nodes) > _FEW_NODES and median(counts) <= _FEW_PARENTS and (shares_grids or not _is_grid(counts))
+        is_long = len(nodes) > _FEW_NODES and median(counts) <= _FEW_PARENTS and (version < 2 or not _is_grid(counts))
         if nodes and is_faithful and (origin in varying or is_long):
             width, other = (_row_width(group[0]) for group in (sites, others[origin] or sites))
             columns[origin] = width if width == other <= _MOST_COLUMNS else 1
@@ -142,6 +148,10 @@ def plan_layout(mask: Mask, resized: Program | None, shares_grids: bool = False)
     is_shared = np.array([origin in columns for origin, _ in keys] + [False])
     pools = dict(_find_pools(mask, varying, is_shared)) if is_faithful else {}
     read = mask.listed_data or _direct_data(mask, pools, is_shared)
+    nearby = None
+    if version > 1 and is_faithful and not (columns or pools):
+        nearby = _nearby_data(mask, read)
+    read = nearby or read
     direct = sorted({number for numbers in read for number in numbers.tolist()})
     data_keys = _keys(graph.data) if direct else []
     by_family = {
@@ -149,7 +159,16 @@ def plan_layout(mask: Mask, resized: Program | None, shares_grids: bool = False)
         for family, numbers in zip(node_families.tolist(), read, strict=True)
     }
     direct_slots = padded([by_family[family] for family in range(len(families))], len(direct))
-    return Layout(columns, families, slots, pools, tuple(data_keys[number] for number in direct), direct_slots)
+    return Layout(
+        columns,
+        families,
+        slots,
+        pools,
+        tuple(data_keys[number] for number in direct),
+        direct_slots,
+        bool(columns or nearby),
+        version,
+    )
 
 
 def _is_grid(parent_counts: Sequence[int]) -> bool:
@@ -252,3 +271,18 @@ def _direct_data(mask: Mask, pools: dict[int, Pool], is_shared: np.ndarray) -> l
         if not is_shared[node]:
             read[node] = np.array(nearest, np.int64)
     return read
+
+
+def _nearby_data(mask: Mask, read: Sequence[Ints]) -> list[Ints] | None:
+    """As in an image, each node's own factors may hold a small part of much data. Then it reads just these."""
+    widest, graph = max(map(len, read), default=0), mask.inverse.graph
+    if len(mask) * widest <= _MOST_DIRECT_SLOTS or mask.inverse.hidden:
+        return None
+    found: list[set[int]] = [set() for _ in range(len(mask) + 1)]
+    for site in graph.program.body.sites:
+        for scope, (own, _, parents) in zip(cycle(graph.scopes(site)), graph.factors(site)):
+            for node in mask.node_of[list(scope)].tolist():
+                found[node].update(own if site.is_data else (), parents)
+                if node >= 0 and 4 * len(found[node]) > widest:
+                    return None
+    return [np.array(sorted(numbers), np.int64) for numbers in found[:-1]]

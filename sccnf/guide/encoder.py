@@ -57,8 +57,8 @@ class Encoder(nn.Module):
         inputs += board.neighbours.shape[1] * preparation.node_features
         self.pools = nn.ModuleList(RowPool(features, channels, has_plates) for features in preparation.row_features)
         self.first = MaskedLayer(families, inputs, channels, silu)
-        self.send = MaskedLayer(families, channels, _MESSAGE_CHANNELS, silu, gain=1.5) if has_plates else None
-        received = has_plates * (MESSAGE_HOPS + 1) * (_MESSAGE_CHANNELS + 1)
+        self.send = MaskedLayer(families, channels, _MESSAGE_CHANNELS, silu, gain=1.5) if layout.has_messages else None
+        received = layout.has_messages * (MESSAGE_HOPS + 1) * (_MESSAGE_CHANNELS + 1)
         self.second = MaskedLayer(families, channels + received, channels, silu, gain=1.5)
         self.outputs = 2 * channels
 

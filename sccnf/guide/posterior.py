@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from sccnf.cnf.masked import MaskedLayer
-from sccnf.compiler.plates import plan_layout
+from sccnf.compiler.plates import LAYOUT_VERSION, plan_layout
 from sccnf.compiler.program import Extent
 from sccnf.compiler.sizes import free_sizes, resize
 from sccnf.errors import SccnfError
@@ -33,7 +33,12 @@ class Posterior(nn.Module):
     """
 
     def __init__(
-        self, runtime: Runtime, reference: Extent, settings: Settings, has_blanks: bool, shares_grids: bool = False
+        self,
+        runtime: Runtime,
+        reference: Extent,
+        settings: Settings,
+        has_blanks: bool,
+        layout_version: int = LAYOUT_VERSION,
     ) -> None:
         super().__init__()
         self.runtime, self.reference, self.settings = runtime, reference, settings
@@ -42,8 +47,7 @@ class Posterior(nn.Module):
         resized = resize(runtime.compilation, program, changes)
         if resized is not None and settings.mask != "faithful":
             raise SccnfError(f"a {settings.mask} mask needs fixed sizes: give them with --set")
-        self.shares_grids = shares_grids
-        self.layout = layout = plan_layout(runtime.at(reference).mask, resized, shares_grids)
+        self.layout = layout = plan_layout(runtime.at(reference).mask, resized, layout_version)
         board, channels = self.board(reference), settings.channels
         self.preparation = Preparation(layout, board, settings.start, has_blanks)
         encoder, nodes = (PlainEncoder, 1) if settings.mask == "none" else (Encoder, len(layout.families))

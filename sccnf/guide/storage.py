@@ -29,7 +29,7 @@ def to_saved(trained: Trained) -> Saved:
         "settings": asdict(posterior.settings),
         "reference": asdict(posterior.reference),
         "has_blanks": posterior.preparation.has_blanks,
-        "shares_grids": posterior.shares_grids,
+        "layout": posterior.layout.version,
         "sizes": trained.sizes,
         "history": asdict(trained.history),
         "simulations": trained.simulations,
@@ -54,7 +54,7 @@ def from_saved(saved: Saved, device: torch.device) -> Trained:
             reference,
             settings,
             header["has_blanks"],
-            header.get("shares_grids", True),
+            header.get("layout", 1),
         )
     posterior.load_state_dict(tensors("weights/"))
     sizes = {size: (low, high) for size, (low, high) in header["sizes"].items()}

@@ -119,6 +119,13 @@ def test_an_ffjord_node_reads_its_ancestors_and_nothing_else(name, mask):
     assert torch.equal(moved, allowed) and not allowed.all()
 
 
+def test_nodes_that_read_only_nearby_data_still_hear_of_all_that_their_mask_allows(monkeypatch):
+    monkeypatch.setattr("sccnf.compiler.plates._MOST_DIRECT_SLOTS", 0)
+    posterior = scrambled("z ~ Normal(zeros(14), 1)\nobserve y ~ Normal(convolve(z, [1, 2, 1]), 1)", start="prior")
+    assert posterior.layout.direct_slots.shape == (14, 3)
+    assert torch.equal(*reach(posterior))
+
+
 def test_the_anchor_adds_no_edge_between_latents():
     posterior = scrambled(MODELS["tree"], start="anchor")
     context, mask = conditioned(posterior), posterior.runtime.at(Extent()).mask

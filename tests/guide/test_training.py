@@ -198,7 +198,7 @@ def test_the_pixels_of_a_small_grid_get_weights_of_their_own_unless_stored_other
         patch.setattr("sccnf.compiler.plates._SMALL_GRID", 0)
         shared = sccnf.train(model, steps=2, start="prior")
     saved, values = to_saved(shared._trained), model.simulate(2, seed=0)
-    del saved.settings["shares_grids"]
+    del saved.settings["layout"]
     write_saved(tmp_path / "old.sccnf", saved)
     sccnf.load(tmp_path / "old.sccnf").save(tmp_path / "again.sccnf")
     assert torch.equal(sccnf.load(tmp_path / "again.sccnf").log_prob(values), shared.log_prob(values))
