@@ -8,6 +8,8 @@ import torch
 
 from sccnf.errors import SccnfError
 
+HOST = torch.device("cpu")  # for what Python reads, stores or sends
+
 
 def choose_device(name: str | torch.device) -> torch.device:
     """Turn ``cpu``, ``cuda``, ``cuda:1`` or ``auto`` into a device that exists here.

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sccnf.devices import HOST
 from sccnf.errors import SccnfError
 
 _PATIENCE = timedelta(days=7)  # one member may finish its share long before another; a dead one shows at once
@@ -40,7 +41,7 @@ class Team:
         """The ``content`` that one member gives."""
         if self.size == 1:
             return content
-        length = torch.tensor(len(content), device="cpu")
+        length = torch.tensor(len(content), device=HOST)
         with _in_contact():
             dist.broadcast(length, source, self.group)
             buffer = np.frombuffer(content, np.uint8).copy() if self.rank == source else np.empty(int(length), np.uint8)
@@ -57,7 +58,7 @@ class Team:
     def mean(self, *numbers: float) -> Sequence[float]:
         if self.size == 1:
             return numbers
-        return (self.sum(torch.tensor(numbers, dtype=torch.float64, device="cpu")) / self.size).tolist()
+        return (self.sum(torch.tensor(numbers, dtype=torch.float64, device=HOST)) / self.size).tolist()
 
     def sum(self, tensor: Tensor) -> Tensor:
         """In place."""

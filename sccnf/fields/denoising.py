@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sccnf.devices import HOST
 from sccnf.fields.flow import DATA_SCALE, Batch, Network
 from sccnf.fields.kernel import Kernel, per_row
 from sccnf.fields.paths import Coefficients, Path
@@ -69,7 +70,7 @@ class DenoisingFlow:
 
     @cached_property
     def levels(self) -> Sequence[float]:
-        at = self.path.at(torch.tensor(self.times, dtype=torch.float64))
+        at = self.path.at(torch.tensor(self.times, dtype=torch.float64, device=HOST))
         return (at.sigma / at.alpha).clamp(_LOWEST_LEVEL, _HIGHEST_LEVEL).tolist()
 
     def grid(self, points: int, multistep: bool = False) -> list[float]:

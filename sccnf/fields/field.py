@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from sccnf.cnf.velocity import Divergence
 from sccnf.devices import choose_device, seeded
@@ -32,6 +31,7 @@ from sccnf.fields.task import dequantised
 from sccnf.fields.unet import UNet
 from sccnf.files.arrays import Array
 from sccnf.files.saved import Saved, read_saved, write_saved
+from sccnf.progress import progress_bar
 from sccnf.training.loop import History
 
 _MOST_DIMS_FOR_EXACT_TRACE = 16
@@ -249,7 +249,7 @@ class Field:
         values = 2**21 // memory if self.device.type == "cuda" else 2**16
         largest = max(1, values // max(self.design.units.dims, 32))
         size = math.ceil(rows / math.ceil(rows / largest))
-        with tqdm(desc=name, total=rows, unit=" rows", disable=not progress, delay=2, mininterval=2) as bar:
+        with progress_bar(name, progress, total=rows, unit=" rows", delay=2) as bar:
             for start in range(0, rows, size):
                 yield slice(start, start + size)
                 bar.update(min(size, rows - start))

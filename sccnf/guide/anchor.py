@@ -18,7 +18,6 @@ from sccnf.runtime.instance import impossible_if_undefined
 from sccnf.runtime.precision import Factor, Pattern
 
 _CLOSE_ENOUGH = 0.01  # squared distance to the optimum, in posterior standard deviations
-_ELEMENTS_AT_ONCE = 2_000_000
 _LARGEST_PRIOR_SHARE = 0.999
 _LONGEST_STEP = 2.0  # in prior spreads
 
@@ -32,14 +31,6 @@ class Anchor:
     def start(self, pattern: Pattern) -> Start:
         offset = self.centre - (self.factor.slopes * with_spare(self.centre)[pattern.parents]).sum(1)
         return Start(offset, self.factor.slopes, self.factor.variances.sqrt())
-
-
-def sets_at_once(curvature: Curvature) -> int:
-    """A deep graph or a GPU pays for each small operation, and so wants larger batches."""
-    scale = (1 + len(curvature.instance.mask.levels) // 20) * (
-        64 if curvature.instance.store.device.type == "cuda" else 1
-    )
-    return max(1, min(_ELEMENTS_AT_ONCE * scale, 50 * _ELEMENTS_AT_ONCE) // curvature.elements)
 
 
 def find_anchor(

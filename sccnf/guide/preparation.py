@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from sccnf.cnf.masked import read, with_spare
 from sccnf.compiler.plates import Layout
-from sccnf.guide.anchor import Anchor, find_anchor, sets_at_once, with_funnels
+from sccnf.guide.anchor import Anchor, find_anchor, with_funnels
 from sccnf.guide.board import Board
 from sccnf.guide.least_squares import LeastSquares
 from sccnf.guide.pooling import pooled_sums
@@ -17,6 +17,7 @@ from sccnf.guide.start import Start
 from sccnf.runtime.curvature import Curvature
 from sccnf.runtime.observations import unconstrained_data
 from sccnf.runtime.ode import roughly
+from sccnf.runtime.pieces import sets_at_once
 
 _ANCHOR_ITERATIONS = 20
 _STARTING_POINTS = 8
@@ -24,7 +25,6 @@ _VAGUE = 10.0
 _SLOPE_FEATURES = 4
 _PROBES = (-2.0, 2.0)
 _MOST_PROBED = 12
-_ELEMENTS_AT_ONCE = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -133,11 +133,9 @@ class Preparation(nn.Module):
         )
 
     def _sets_at_once(self, board: Board) -> int:
-        return (
-            sets_at_once(board.curvature)
-            if self.is_anchored and len(board)
-            else max(1, _ELEMENTS_AT_ONCE // board.instance.elements)
-        )
+        if self.is_anchored and len(board):
+            return board.curvature.sets_at_once
+        return sets_at_once(4 * board.instance.elements, board.instance.store.device)
 
     def _values(self, board: Board, data: Tensor) -> Tensor:
         values = unconstrained_data(board.instance, data)

@@ -8,7 +8,7 @@ import torch
 from sccnf.compiler.driver import Compilation
 from sccnf.compiler.errors import Source
 from sccnf.compiler.program import Extent
-from sccnf.devices import seeded
+from sccnf.devices import HOST, seeded
 from sccnf.files.saved import Saved
 from sccnf.guide.posterior import Posterior
 from sccnf.guide.settings import Settings
@@ -36,7 +36,9 @@ def to_saved(trained: Trained) -> Saved:
     }
     tensors = {f"weights/{name}": tensor for name, tensor in posterior.state_dict().items()}
     return Saved(
-        KIND, settings, tensors | {f"constants/{name}": torch.tensor(x) for name, x in compilation.given.items()}
+        KIND,
+        settings,
+        tensors | {f"constants/{name}": torch.tensor(x, device=HOST) for name, x in compilation.given.items()},
     )
 
 

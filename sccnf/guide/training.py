@@ -9,7 +9,7 @@ import torch
 
 from sccnf.devices import seeded
 from sccnf.errors import SccnfError
-from sccnf.guide.anchor import find_anchor, sets_at_once
+from sccnf.guide.anchor import find_anchor
 from sccnf.guide.examples import finite_simulations
 from sccnf.guide.posterior import Posterior
 from sccnf.guide.settings import Settings
@@ -133,7 +133,7 @@ def stray_share(posterior: Posterior, designs: Designs) -> float:
     as the data change is harder to correct than one that spans them."""
     extent = designs.largest
     board, preparation = posterior.board(extent), posterior.preparation
-    sets = max(8, min(_TRIAL_SETS, sets_at_once(board.curvature)))
+    sets = max(8, min(_TRIAL_SETS, board.curvature.sets_at_once))
     u, data = finite_simulations(designs, extent, designs.group_at(extent), sets)
     if not data.shape[1] or board.curvature.has_scales:
         return 0.0  # a funnel has one hill, which climbs approach too slowly to meet on

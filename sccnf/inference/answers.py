@@ -95,7 +95,7 @@ class Answers:
     def from_parcel(cls, parcel: bytes | Path, shapes: Shapes, *wanted: str) -> "Answers":
         """Of the larger parts, only the ``wanted`` ones are read."""
         header, arrays = unpack(parcel, "numbers", *wanted)
-        parts: dict[str, dict[str, Array]] = {part: {} for part in ("numbers", *_PARTS)}
+        parts: dict[str, Any] = {part: {} for part in ("numbers", *_PARTS)}
         for key, x in arrays.items():
             parts[key.partition(" ")[0]][key.partition(" ")[2]] = x
         text = {name: np.array(x, object) for name, x in header.pop("text").items()}

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sccnf.devices import seeded
+from sccnf.guide.posterior import log_normal
 
 _WIDE_SHARE, _WIDE_SCALE = (0.04, 2.5)  # of the draws have one coordinate from a Student-t of 2 degrees, this wide
 _PAGE_ELEMENTS, _LONGEST_PAGE = 1 << 22, 1 << 17
@@ -49,14 +50,10 @@ class Noise:
     def _draw(self, dimensions: int, length: int, device: torch.device) -> tuple[Tensor, Tensor]:
         noise = torch.randn(dimensions, length, device=device).double()
         if not self.is_defensive or not dimensions:
-            return noise, _log_normal(noise).sum(0)
+            return noise, log_normal(noise)
         share = _WIDE_SHARE / dimensions
         is_wide = torch.rand(dimensions, length, device=device) < share
         spreads = noise.new_empty(int(is_wide.sum())).exponential_().rsqrt() * _WIDE_SCALE
         noise[is_wide] *= spreads
         wide = -1.5 * (2 + (noise / _WIDE_SCALE).square()).log() + math.log(share / _WIDE_SCALE)
-        return noise, torch.logaddexp(_log_normal(noise) + math.log1p(-share), wide).sum(0)
-
-
-def _log_normal(x: Tensor) -> Tensor:
-    return -0.5 * (x * x + math.log(2 * math.pi))
+        return noise, torch.logaddexp(log_normal(noise[None]) + math.log1p(-share), wide).sum(0)

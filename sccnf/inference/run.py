@@ -183,5 +183,7 @@ def _fill(answers: Answers, rows: Array, group: Group, target: Target, u: Tensor
         chosen = None
         if answers.kept_draws:  # from a stream of their own, so that keeping draws changes no estimate
             with seeded(int(target.keys[part].sum()) % 2**32, u.device):
-                chosen = resample(shares[:, part], answers.kept_draws)[torch.randperm(answers.kept_draws)]
+                chosen = resample(shares[:, part], answers.kept_draws)[
+                    torch.randperm(answers.kept_draws, device=u.device)
+                ]
         answers.fill(rows[part], group.labels, values, shares[:, part], chosen)

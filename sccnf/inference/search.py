@@ -8,12 +8,13 @@ import math
 import torch
 from torch import Tensor
 
-from sccnf.guide.anchor import find_anchor, sets_at_once
+from sccnf.guide.anchor import find_anchor
 from sccnf.inference.modes import Modes, distinct
 from sccnf.inference.target import Target
 from sccnf.inference.weights import resample
 from sccnf.runtime.curvature import Curvature
 from sccnf.runtime.ode import roughly
+from sccnf.runtime.pieces import sets_at_once, slices
 from sccnf.runtime.prior import draw_prior
 
 _ROUNDS = ((24, 4), (48, 32), (160, 100))  # climbs, and candidates for each
@@ -79,7 +80,8 @@ def _spread_out(target: Target, starts: int, candidates: int) -> Tensor:
 def _varied(target: Target, known: Modes, starts: int, candidates: int, always: int | None = None) -> Tensor:
     """Each start is the best of a known mode with some coordinates, among them ``always``, drawn anew."""
     chosen = []
-    for count in map(len, torch.arange(starts).split(max(1, 2_000_000 // (candidates * len(target) * target.nodes)))):
+    for part in slices(starts, sets_at_once(2 * candidates * len(target) * target.nodes, target.data.device)):
+        count = part.stop - part.start
         u = draw_prior(target.instance, target.data, count * candidates).unflatten(1, (count, candidates))
         parents = resample(known.log_mass.nan_to_num(neginf=-1e300).mul(0.3).softmax(0), count)
         is_kept = torch.rand_like(u[:, :, :1]) > torch.rand_like(u[:1, :, :1]).clamp(min=1.5 / target.nodes)
@@ -128,7 +130,7 @@ def _climb(target: Target, u: Tensor, iterations: int, prior_power: float = 1.0)
         find_anchor(
             curvature, target.data[:, part % len(target)], flat[:, part], target.context.spread, iterations, prior_power
         )
-        for part in torch.arange(flat.shape[1], device=u.device).split(sets_at_once(curvature))
+        for part in torch.arange(flat.shape[1], device=u.device).split(curvature.sets_at_once)
     ]
     parts = zip(*((x.centre, x.factor.variances, x.factor.slopes, x.log_prob) for x in anchors), strict=True)
     return Modes(*(torch.cat(tensors, -1).unflatten(-1, u.shape[1:]) for tensors in parts))

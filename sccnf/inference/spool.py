@@ -13,7 +13,7 @@ import torch
 
 from sccnf.compiler.program import Extent
 from sccnf.files.data import Data
-from sccnf.files.table import Headings
+from sccnf.files.table import Array, Headings
 from sccnf.inference.shapes import Shapes
 from sccnf.inference.shelf import Shelf, pack, unpack
 from sccnf.progress import progress_bar
@@ -84,7 +84,7 @@ class Spool:
 
 def _to_parcel(table: DataSets) -> bytes:
     groups = [{"extent": asdict(x.extent), "labels": dict(sorted(x.labels.items()))} for x in table.groups]
-    arrays = {}
+    arrays: dict[str, Array] = {}
     for k, group in enumerate(table.groups):
         arrays |= {f"rows {k}": group.rows, f"data {k}": group.data.contiguous().cpu().numpy()}
     return pack({"ids": table.ids, "faults": sorted(table.faults.items()), "groups": groups}, arrays)

@@ -6,6 +6,7 @@ from dataclasses import asdict
 import numpy as np
 import torch
 
+from sccnf.devices import HOST
 from sccnf.files.saved import Saved
 from sccnf.guide import storage
 from sccnf.guide.training import Trained
@@ -23,7 +24,9 @@ def guide_parcel(trained: Trained) -> bytes:
 
 def open_guide(parcel: bytes, device: torch.device) -> Trained:
     settings, arrays = unpack(parcel)
-    return storage.from_saved(Saved(storage.KIND, settings, {k: torch.tensor(x) for k, x in arrays.items()}), device)
+    return storage.from_saved(
+        Saved(storage.KIND, settings, {k: torch.tensor(x, device=HOST) for k, x in arrays.items()}), device
+    )
 
 
 def setup_parcel(answerer: Answerer) -> bytes:
@@ -43,7 +46,7 @@ def answer_task(answerer: Answerer, task: bytes, advance: Callable[[int], object
 
 def _prepare(setup: bytes) -> Callable[[bytes], bytes]:
     header, arrays = unpack(setup)
-    trained = open_guide(arrays["guide"].tobytes(), torch.device("cpu"))
+    trained = open_guide(arrays["guide"].tobytes(), HOST)
     answerer = Answerer(trained, Shapes.from_dict(header["shapes"]), Request(**header["request"]))
     return lambda task: answer_task(answerer, task)
 

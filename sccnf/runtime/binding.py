@@ -13,6 +13,7 @@ from sccnf.compiler.errors import CompileError
 from sccnf.compiler.graph import Numbering
 from sccnf.compiler.program import Extent, Shape, Site, element_name
 from sccnf.compiler.sizes import array_shapes
+from sccnf.devices import HOST
 from sccnf.errors import SccnfError
 from sccnf.files.data import Data, read_pieces
 from sccnf.files.table import UNLIMITED, Array, Block, Headings, Table
@@ -87,7 +88,8 @@ class Binder(Extents):
             names = {site.name for site in instance.graph.data.sites}
             shapes = {name: (count, *program.variables[name].shape) for name in names}
             tensors = {
-                name: torch.tensor(arrays.get(name, np.full(shape, absent))).double() for name, shape in shapes.items()
+                name: torch.tensor(arrays.get(name, np.full(shape, absent)), device=HOST).double()
+                for name, shape in shapes.items()
             }
             return flatten(instance.graph.data, tensors, count).to(self.runtime.device)
 
@@ -122,7 +124,7 @@ def site_values(site: Site, array: Tensor) -> Tensor:
 
 def flatten(numbering: Numbering, arrays: Mapping[str, Tensor], sets: int) -> Tensor:
     parts = [site_values(site, arrays[site.name]).flatten(0, -2) for site in numbering.sites]
-    return torch.cat(parts) if parts else torch.zeros(0, sets, dtype=torch.float64)
+    return torch.cat(parts) if parts else torch.zeros(0, sets, dtype=torch.float64, device=HOST)
 
 
 def merged(groups: Sequence[Group]) -> list[Group]:

@@ -16,9 +16,10 @@ from sccnf.compiler.masks import colour, padded
 from sccnf.compiler.program import Site
 from sccnf.devices import add_at
 from sccnf.runtime.instance import Instance, Term, impossible_if_undefined
+from sccnf.runtime.pieces import sets_at_once
 from sccnf.runtime.precision import Pattern
 
-_MOST_PAIRS = 4_000_000
+_MOST_PAIRS, _MOST_DEPTH = 4_000_000, 50
 
 
 @dataclass(frozen=True)
@@ -72,8 +73,9 @@ class Curvature:
             if nodes.size:
                 shades = np.append(colours, 0)[nodes]
                 self._layouts[site] = Layout(tensor(nodes), tensor(shades), tensor(self.pattern.entries(nodes)))
-        #: About how many numbers one data set takes, by which batches are sized.
-        self.elements = instance.elements * (1 + self.colours) + sum(x.entries.numel() for x in self._layouts.values())
+        elements = instance.elements * (1 + self.colours) + sum(x.entries.numel() for x in self._layouts.values())
+        depth = min(1 + len(instance.mask.levels) // 20, _MOST_DEPTH)  # each level costs a few small operations
+        self.sets_at_once = sets_at_once(2 * elements // depth, instance.store.device)
 
     @staticmethod
     def is_affordable(instance: Instance) -> bool:

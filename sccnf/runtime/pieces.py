@@ -2,20 +2,31 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
 
-_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 25}
+from sccnf.devices import HOST
+
+_ON_A_CPU, _MOST_ON_A_GPU, _GPU_BYTES_FOR_EACH = 1 << 20, 1 << 25, 1024
 
 # glibc returns freed memory to the system, and then faults it in again for the next piece, until it has
 # once seen a block this large freed. The block is never touched, so it costs nothing.
-torch.empty(32_000_000, dtype=torch.uint8, device="cpu")
+torch.empty(32_000_000, dtype=torch.uint8, device=HOST)
+
+
+@cache
+def _elements(device: torch.device) -> int:
+    """By a GPU's whole memory and not what is free, so that results do not depend on its other users."""
+    if device.type == "cpu":
+        return _ON_A_CPU
+    return min(_MOST_ON_A_GPU, torch.cuda.get_device_properties(device).total_memory // _GPU_BYTES_FOR_EACH)
 
 
 def in_pieces(function: Callable[[Tensor], Sequence[Tensor]], u: Tensor, elements: int) -> list[Tensor]:
     """Apply a function to a few draws at a time, given the ``elements`` that it touches for each."""
-    draws = max(1, _ELEMENTS[u.device.type] // (max(1, elements) * u.shape[-1]))
+    draws = max(1, _elements(u.device) // (max(1, elements) * u.shape[-1]))
     results = [function(piece) for piece in u.tensor_split(max(1, -(-u.shape[-2] // draws)), -2)]
     return [parts[0] if len(parts) == 1 else torch.cat(parts, -2) for parts in zip(*results, strict=True)]
 
@@ -34,4 +45,4 @@ def slices(count: int, most: int) -> list[slice]:
 
 def sets_at_once(numbers_per_set: int, device: torch.device) -> int:
     """How many data sets to hold together, if each keeps this many numbers alive."""
-    return max(1, 4 * _ELEMENTS[device.type] // max(1, numbers_per_set))
+    return max(1, 4 * _elements(device) // max(1, numbers_per_set))

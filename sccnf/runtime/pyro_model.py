@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sccnf.compiler.program import Expr, Extent, Site
+from sccnf.devices import HOST
 from sccnf.errors import SccnfError
 from sccnf.files.data import Data
 from sccnf.runtime.binding import Binder, Group, site_values
@@ -42,7 +43,7 @@ class Exported:
             if needed := [*binder.schema("input").required, *binder.free_sizes]:
                 raise SccnfError(f"this model needs a data set that gives {', '.join(needed)}")
             blank = torch.ones(len(runtime.at(Extent()).graph.data), 1, dtype=torch.float64, device=runtime.device)
-            return Group(Extent(), torch.zeros(1).long().numpy(), blank, {}, not len(blank))
+            return Group(Extent(), torch.zeros(1, device=HOST).long().numpy(), blank, {}, not len(blank))
         table = binder.bind(data, designs_only=True)
         if len(table.ids) != 1:
             raise SccnfError(f"Pyro takes one data set at a time, but the data hold {len(table.ids):,}")
@@ -187,7 +188,7 @@ class _Run:
                 None if end is None else values.get(end) for end in (site.law.support.low, site.law.support.high)
             )
             regions.append(Region(site.law.support.kind, low, high))
-        flat = torch.empty(len(self.instance.graph.latents) + len(self.instance.graph.data), 1, 1)
+        flat = torch.empty(len(self.instance.graph.latents) + len(self.instance.graph.data), 1, 1, device=HOST)
         return ArraySupport(array, regions, [self.instance.part(flat, site).shape[:-2] for site in array.sites])
 
     def _reports(self) -> dict[str, Tensor]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributions import Transform, biject_to, constraints, transform_to
 
 from sccnf.compiler.program import Expr, Shape, Site, Variable, reads
+from sccnf.devices import HOST
 from sccnf.errors import SccnfError
 from sccnf.runtime.binding import site_values
 from sccnf.runtime.instance import Instance
@@ -49,7 +50,7 @@ class ArraySite:
     def assemble(self, parts: Sequence[Tensor]) -> Tensor:
         """From each site's (*site.shape, 1, sets) to (sets, *shape), with NaN for the other elements."""
         own = join(parts)[:, 0]
-        positions = torch.cat([torch.as_tensor(site.target.positions().ravel()) for site in self.sites])
+        positions = torch.cat([torch.as_tensor(site.target.positions().ravel(), device=HOST) for site in self.sites])
         flat = own.new_full((self.variable.size, own.shape[1]), math.nan).index_copy(0, positions.to(own.device), own)
         return flat.T.reshape((own.shape[1], *self.shape))
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sccnf.compiler.program import Extent
 from sccnf.compiler.sizes import array_shapes, largest_shape
+from sccnf.devices import HOST
 from sccnf.errors import SccnfError
 from sccnf.files.table import Array
 from sccnf.runtime.designs import Designs
@@ -69,7 +70,9 @@ def simulate(designs: Designs, count: int) -> Simulated:
     choices = [designs.choose() for _ in range(min(count, _MOST_EXTENTS) if designs.ranges or designs.groups else 1)]
     rows: dict[tuple[Extent, int], list[Tensor]] = defaultdict(list)
     groups, labels = {id(group): group for _, group in choices}, []
-    for (extent, group), own in zip(choices, torch.randperm(count).tensor_split(len(choices)), strict=True):
+    for (extent, group), own in zip(
+        choices, torch.randperm(count, device=HOST).tensor_split(len(choices)), strict=True
+    ):
         rows[extent, id(group)].append(own)
 
     programs = [runtime.at(extent).program for extent, _ in rows]

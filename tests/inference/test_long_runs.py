@@ -199,9 +199,12 @@ def test_a_mode_lost_in_the_last_piece_is_searched_for_in_the_first(monkeypatch)
     monkeypatch.setattr(spool, "SETS_READ_AT_ONCE", PIECE)
     monkeypatch.setattr("sccnf.inference.ladder.TRUSTED_KL", np.inf)
     monkeypatch.setattr(run, "_FEWEST_AUDITED", 3)
-    y = np.concatenate([[4.0], np.full(2 * PIECE - 1, 49.0), np.full(PIECE, 4.0)])  # at 49 one mode has all the mass
+    calls, answer = [], run.Answerer.__call__
+    monkeypatch.setattr(run.Answerer, "__call__", lambda *x: calls.append((x[2].index, x[2].search_all)) or answer(*x))
+    y = np.concatenate([np.full(8, 4.0), np.full(2 * PIECE - 8, 400.0), np.full(PIECE, 4.0)])  # 400 has just one mode
     summary = sccnf.infer(sccnf.compile_source(SQUARED), {"y": y}, ess=2000, steps=0, start="anchor").summary
-    assert summary["theta.sd"][0] > 0.35  # 0.536, and 0.05 without the small mode
+    assert calls == [(0, False), (1, False), (2, False), (0, True), (1, True)]
+    assert (summary["theta.sd"][:8] > 0.35).all()  # 0.536, and 0.05 without the small mode
 
 
 def test_memory_does_not_grow_with_the_table(tmp_path, monkeypatch):

@@ -26,6 +26,7 @@ from sccnf.inference.check.report import Report
 from sccnf.inference.check.sampling import TableSample, sample_table
 from sccnf.inference.check.trials import Answerer, simulate, take
 from sccnf.inference.check.verdict import judge
+from sccnf.progress import progress_bar
 from sccnf.runtime.binding import Binder
 from sccnf.runtime.designs import Designs
 
@@ -60,7 +61,7 @@ def check(
     if not is_drawn:
         found["left_out"]["picture"] = "The graph and its mask are too large to draw."
     stages = 3 + 2 * (data is not None)
-    bar = tqdm(desc="checking", total=stages, disable=not progress, bar_format="{l_bar}{bar}| {elapsed}")
+    bar = progress_bar("checking", progress, total=3 + 2 * (data is not None), bar_format="{l_bar}{bar}| {elapsed}")
     with seeded(seed, runtime.device), bar:
         rng, sample = np.random.default_rng(seed), None
         if data is not None:
