@@ -29,7 +29,7 @@ from sccnf.runtime.designs import Designs
 from sccnf.runtime.model import Runtime
 from sccnf.runtime.named import bind_values
 from sccnf.runtime.samples import SETS_READ_AT_ONCE, sample_of
-from sccnf.runtime.simulation import simulate_arrays
+from sccnf.runtime.simulation import simulate
 from sccnf.training.checkpoint import Checkpoint
 from sccnf.training.loop import History
 
@@ -60,13 +60,19 @@ class Model:
         return self._inverse.graph.program.results
 
     def simulate(
-        self, n: int, *, seed: int | None = None, data: "Data | None" = None, device: Device = "cpu"
+        self,
+        n: int,
+        *,
+        seed: int | None = None,
+        data: "Data | None" = None,
+        columns: Headings | None = None,
+        device: Device = "cpu",
     ) -> dict[str, Tensor]:
         """Draw latents, reports and data. Sizes, inputs and blanks that the model leaves open come from ``data``."""
         binder = self._binder(device)
-        designs = Designs(binder.runtime, None if data is None else binder.bind(data, designs_only=True))
+        designs = Designs(binder.runtime, None if data is None else binder.bind(data, True, columns))
         with seeded(seed, binder.runtime.device):
-            return simulate_arrays(designs, n)
+            return simulate(designs, n).arrays
 
     def log_prob(self, values: Mapping[str, Any]) -> Tensor:
         """log p(latents, observed | inputs) for each data set, on the values' device; -inf outside the support."""

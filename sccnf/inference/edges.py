@@ -1,4 +1,4 @@
-"""Whether a posterior runs into a region where the model cannot be computed.
+"""Whether a posterior runs into a region where the model cannot be computed, or is lost in rounding.
 
 There the density counts as 0. That is harmless far from the posterior. Close to it, the cause may as well
 be an overflow or a rounding error as a true bound, and then the answer would be cut short.
@@ -13,6 +13,7 @@ from sccnf.runtime.instance import Instance
 from sccnf.runtime.prior import draw_prior
 
 _MOST_UNDEFINED = 1  # of the nudged draws
+_FINEST_SPREAD = 1e-14  # of a value, which is a few dozen roundings
 _TRIED_DRAWS, _NAMED_CELLS = 64, 6
 
 
@@ -31,6 +32,9 @@ def cut_short(instance: Instance, u: Tensor, data: Tensor) -> list[str]:
                 f"line {site.span.line} is undefined or overflows for plausible values of the latents: "
                 "bound them with Truncated, or compute it more stably"
             )
+    for node, column in (u.std(1) < _FINEST_SPREAD * u.abs().amax(1)).nonzero().tolist():
+        name = instance.graph.latents.name(int(instance.mask.latents[node]))
+        reasons[column] = f"the posterior of {name} is narrower than float64 can resolve: check the data's units"
     return reasons
 
 

@@ -5,9 +5,10 @@ import torch
 
 from sccnf.files.table import Array
 from sccnf.inference.answers import Answers
-from sccnf.runtime.binding import Group, site_values
+from sccnf.runtime.binding import Group
 from sccnf.runtime.instance import Instance
 from sccnf.runtime.pieces import sets_at_once, slices
+from sccnf.runtime.simulation import simulate_given
 
 
 def add_observed(answers: Answers, instance: Instance, group: Group) -> None:
@@ -32,12 +33,9 @@ def add_predictive(answers: Answers, instance: Instance, group: Group) -> None:
         return np.ix_(rows, np.arange(draws), *answers.shapes.places(name, variables[name].shape, group.labels))
 
     for part in slices(len(answered), most) if len(answered) else ():
-        rows, data = group.rows[answered[part]], group.data[:, answered[part]].repeat_interleave(draws, 1)
-        given = {site: instance.part(data[:, None], site) for site in instance.sites if site.role == "input"}
+        rows, data = group.rows[answered[part]], group.data[:, answered[part]]
         names = {site.name for site in instance.sites if site.role == "latent"}
-        latents = {name: torch.tensor(answers.draws[name][index(rows, name)], device=device) for name in names}
-        for site in (site for site in instance.sites if site.role == "latent"):
-            given[site] = site_values(site, latents[site.name].flatten(0, 1))
-        values = instance.simulate(len(rows) * draws, given).values
+        latents = {x: torch.tensor(answers.draws[x][index(rows, x)], device=device).flatten(0, 1) for x in names}
+        values = simulate_given(instance, data, latents, draws).values
         for name in (name for name in answers.predictive if variables[name].size):
             answers.predictive[name][index(rows, name)] = values[name].unflatten(0, (-1, draws)).cpu().numpy()

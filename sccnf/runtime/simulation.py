@@ -1,7 +1,7 @@
 """Simulated data sets for users, as named arrays."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,8 +13,10 @@ from sccnf.compiler.sizes import array_shapes, largest_shape
 from sccnf.devices import HOST
 from sccnf.errors import SccnfError
 from sccnf.files.table import Array
+from sccnf.runtime.binding import site_values
 from sccnf.runtime.designs import Designs
 from sccnf.runtime.extents import Extents, Labels
+from sccnf.runtime.instance import Instance, Simulation
 
 _MOST_VALUES = 2**30
 _ELEMENTS_AT_ONCE = 4_000_000
@@ -55,8 +57,12 @@ class Simulated:
         return array, axes
 
 
-def simulate_arrays(designs: Designs, count: int) -> dict[str, Tensor]:
-    return simulate(designs, count).arrays
+def simulate_given(instance: Instance, data: Tensor, latents: Mapping[str, Tensor], repeats: int) -> Simulation:
+    """Each data set again, ``repeats`` times, from its inputs and any ``latents``, shaped (sets × repeats, ...)."""
+    data = data.repeat_interleave(repeats, 1)[:, None]
+    given = {site: instance.part(data, site) for site in instance.sites if site.role == "input"}
+    given |= {x: site_values(x, latents[x.name]) for x in instance.sites if x.role == "latent" and x.name in latents}
+    return instance.simulate(data.shape[-1], given)
 
 
 def simulate(designs: Designs, count: int) -> Simulated:

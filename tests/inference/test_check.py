@@ -229,7 +229,8 @@ def test_a_long_table_is_sampled_evenly_and_counted_whole(exact):
     y[[5, 25_000]] = np.inf
     sample = sample_table(exact._binder.pieces({"y": y}, 7000), np.random.default_rng(0))
     table = sample.first(500)
-    assert (sample.data_sets, sample.invalid, [name for name, _ in sample.faults]) == (30_000, 2, ["5", "25000"])
+    counts = sample.counts
+    assert (counts.data_sets, counts.invalid, [name for name, _ in counts.faults]) == (30_000, 2, ["5", "25000"])
     assert table.groups[0].data[0].tolist() == list(map(float, table.ids)) and len(set(table.ids)) == 500
     assert stats.kstest(table.groups[0].data[0] / 30_000, "uniform").pvalue > 0.01
 

@@ -201,10 +201,10 @@ def test_a_mode_lost_in_the_last_piece_is_searched_for_in_the_first(monkeypatch)
     monkeypatch.setattr(run, "_FEWEST_AUDITED", 3)
     calls, answer = [], run.Answerer.__call__
     monkeypatch.setattr(run.Answerer, "__call__", lambda *x: calls.append((x[2].index, x[2].search_all)) or answer(*x))
-    y = np.concatenate([np.full(8, 4.0), np.full(2 * PIECE - 8, 400.0), np.full(PIECE, 4.0)])  # 400 has just one mode
+    y = np.concatenate([np.full(2 * PIECE - 4, -0.5), np.full(PIECE + 4, 4.0)])  # -0.5 has just one mode
     summary = sccnf.infer(sccnf.compile_source(SQUARED), {"y": y}, ess=2000, steps=0, start="anchor").summary
     assert calls == [(0, False), (1, False), (2, False), (0, True), (1, True)]
-    assert (summary["theta.sd"][:8] > 0.35).all()  # 0.536, and 0.05 without the small mode
+    assert (summary["theta.sd"][y == 4] > 0.35).all()  # 0.536, and 0.05 without the small mode
 
 
 def test_memory_does_not_grow_with_the_table(tmp_path, monkeypatch):

@@ -139,6 +139,13 @@ def test_a_hasty_guide_does_not_cut_a_curved_ridge_short():
     assert summary["bottom.sd"].to_numpy() == pytest.approx(13.63, rel=0.1)
 
 
+def test_a_posterior_narrower_than_rounding_is_withheld():
+    model = sccnf.compile_source("m ~ Normal(0, 400)\nobserve y ~ Normal(exp(m), 1)")
+    summary = sccnf.train(model, steps=0).infer({"y": [3e30, 6e5]}).summary
+    assert summary["verdict"].tolist() == ["unreliable", "ok"]
+    assert summary["log_evidence"][1] == pytest.approx(stats.lognorm(400).logpdf(6e5), abs=0.1)
+
+
 def test_a_ring_is_covered_all_the_way_round():
     result = sccnf.infer(sccnf.compile(EXAMPLES / "circle.ppl"), {"y": 2.0}, ess=4000, steps=20)
     assert result.summary["log_evidence"][0] == pytest.approx(stats.chi2(2).logpdf(2), abs=0.06)

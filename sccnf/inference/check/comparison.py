@@ -14,15 +14,15 @@ import torch
 from scipy import stats
 from torch import Tensor
 
-from sccnf.compiler.program import Site
 from sccnf.files.table import Array
 from sccnf.inference.check.calibration import FALSE_ALARM, ranks
 from sccnf.inference.check.outcomes import examples, histogram
 from sccnf.inference.check.trials import Trials, corner
-from sccnf.runtime.binding import DataSets, site_values
+from sccnf.runtime.binding import DataSets
 from sccnf.runtime.instance import Instance
 from sccnf.runtime.model import Runtime
 from sccnf.runtime.pieces import sets_at_once
+from sccnf.runtime.simulation import simulate_given
 
 # Laxer than the other tests, so that a table of one data set can be called out.
 FALSE_ALARM_FOR_RANGES = 0.01
@@ -106,14 +106,15 @@ def _replicates(
             places[site.name].append(numbering.of(site).ravel())
         for start in range(0, len(group.rows), batch):
             rows, data = group.rows[start : start + batch], group.data[:, start : start + batch]
-            inputs = [site for site in numbering.sites if site.role == "input"]
-            given: dict[Site, Tensor] = {site: instance.part(data.nan_to_num(1.0)[:, None], site) for site in inputs}
-            for site in (site for site in instance.graph.latents.sites if site.name in latents):
-                drawn = latents[site.name][corner(rows, site.target.variable.shape)]
-                given[site] = site_values(site, torch.as_tensor(drawn, device=data.device))
-            simulated = instance.simulate(
-                len(rows) * count, {k: x.repeat_interleave(count, -1) for k, x in given.items()}
-            )
+            shapes = {site.name: site.target.variable.shape for site in instance.graph.latents.sites}
+            drawn = {
+                name: torch.as_tensor(latents[name][corner(rows, shape)], device=data.device).repeat_interleave(
+                    count, 0
+                )
+                for name, shape in shapes.items()
+                if name in latents
+            }
+            simulated = simulate_given(instance, data.nan_to_num(1.0), drawn, count)
             both = torch.cat([data[..., None], simulated.data.unflatten(1, (len(rows), count))], -1)
             both = both.masked_fill(data.isnan()[..., None], torch.nan)
             for name, numbers in places.items():

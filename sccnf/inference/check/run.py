@@ -24,14 +24,14 @@ from sccnf.inference.check.outcomes import describe_outcomes, examples, shortene
 from sccnf.inference.check.quantities import FEWEST_SETS, describe_quantities
 from sccnf.inference.check.report import Report
 from sccnf.inference.check.sampling import TableSample, sample_table
-from sccnf.inference.check.trials import Answerer, simulate, take
+from sccnf.inference.check.trials import Answerer, simulate
 from sccnf.inference.check.verdict import judge
 from sccnf.progress import progress_bar
 from sccnf.runtime.binding import Binder
 from sccnf.runtime.designs import Designs
+from sccnf.runtime.samples import SETS_READ_AT_ONCE, take
 
 _FORMAT = 1
-_ROWS_AT_ONCE = 10_000
 _USUAL_SIMULATIONS, _FEWEST_SIMULATIONS, _MOST_SIMULATIONS = 1000, 100, 100_000
 _USUAL_WORK, _COST_OF_FFJORD = 60_000, 10
 _CHECKED_SHARE, _FEWEST_CHECKED = 0.25, 40
@@ -65,7 +65,7 @@ def check(
     with seeded(seed, runtime.device), bar:
         rng, sample = np.random.default_rng(seed), None
         if data is not None:
-            sample = sample_table(binder.pieces(data, _ROWS_AT_ONCE, designs_only=True, columns=columns), rng)
+            sample = sample_table(binder.pieces(data, SETS_READ_AT_ONCE, designs_only=True, columns=columns), rng)
             bar.update()
         try:
             designs = Designs(runtime, sample.first() if sample else None)
@@ -161,13 +161,13 @@ def _on_data(found: dict[str, Any], answerer: Answerer, table: TableSample, coun
     if not all(group.is_observed for group in sample.groups):
         left_out["data"] = "The table lacks observations, so it only supplied sizes and inputs for the simulations."
         return
-    outside = [own for own in table.sizes if any(not sizes[size][0] <= n <= sizes[size][1] for size, n in own)]
+    outside = [own for own in table.counts.sizes if any(not sizes[size][0] <= n <= sizes[size][1] for size, n in own)]
     found["data"] = data = {
-        "data_sets": table.data_sets,
+        "data_sets": table.counts.data_sets,
         "sampled": len(sample.ids),
-        "invalid": table.invalid,
-        "faults": [{"id": shortened(name), "reason": shortened(reason)} for name, reason in table.faults],
-        "outside_trained_sizes": sum(table.sizes[own] for own in outside),
+        "invalid": table.counts.invalid,
+        "faults": [{"id": shortened(name), "reason": shortened(reason)} for name, reason in table.counts.faults],
+        "outside_trained_sizes": sum(table.counts.sizes[own] for own in outside),
         "ranges": comparison.compare_with_prior(runtime, sample),
         "answers": None,
         "atypical": None,

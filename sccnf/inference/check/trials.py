@@ -21,6 +21,7 @@ from sccnf.inference.shapes import Shapes
 from sccnf.runtime.binding import Binder, DataSets, Group
 from sccnf.runtime.designs import Designs
 from sccnf.runtime.model import Runtime
+from sccnf.runtime.samples import take
 
 DRAWS = 400
 _MOST_DESIGNS = 8
@@ -76,16 +77,6 @@ def simulate(designs: Designs, count: int, rng: np.random.Generator) -> Simulati
 def result_shapes(runtime: Runtime, extents: list[Extent]) -> dict[str, tuple[int, ...]]:
     programs = [runtime.at(extent).program for extent in extents]
     return {name: largest_shape([x.variables[name].shape for x in programs]) for name in runtime.example.results}
-
-
-def take(table: DataSets, rows: Array) -> DataSets:
-    """Some valid rows, given in rising order, as a table of their own."""
-    groups = []
-    for group in table.groups:
-        if len(kept := np.flatnonzero(np.isin(group.rows, rows))):
-            own = np.searchsorted(rows, group.rows[kept])
-            groups.append(replace(group, rows=own, data=group.data[:, kept]))
-    return DataSets([table.ids[row] for row in rows], groups, {})
 
 
 @dataclass(frozen=True)
