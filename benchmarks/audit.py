@@ -96,10 +96,9 @@ def count_wrong(
 
 def audit(name: str, rows: int, compared: int, seconds: float) -> None:
     model = common.example(name)
-    table = None if common.designs(name, 1, 0) is None else common.simulated(model, name, 2000, seed=0)
-    trained, hasty = sccnf.train(model, data=table, seconds=seconds), sccnf.train(model, data=table, steps=5)
+    trained, hasty = common.train_for(name, seconds=seconds), common.train_for(name, steps=5)
     truth = {key: x.numpy() for key, x in common.simulated(model, name, rows, seed=1).items()}
-    clean = {key: truth[key] for key in model.data_names}
+    clean = common.data_of(model, truth)
     odd = misspecified(clean, name)
     references = [nuts.moments(name, {key: x[:compared] for key, x in data.items()}) for data in (clean, odd)]
     cases = (("trained", trained, clean), ("5 steps", hasty, clean), ("misspecified", trained, odd))

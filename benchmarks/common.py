@@ -3,6 +3,7 @@
 import argparse
 import os
 import platform
+import sys
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,11 +14,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
 import sccnf
 
 Arrays = dict[str, Any]
+MODELS = Path(__file__).parent / "models"
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -35,22 +38,34 @@ def begin(options: argparse.Namespace) -> None:
     print(f"torch {torch.__version__}, {hardware}, {options.threads} thread(s)\n", flush=True)
 
 
+def model_path(name: str) -> Path:
+    """The file of an example model, or of one named `folder/name` among the benchmarks' own."""
+    return (MODELS if "/" in name else Path(str(files("sccnf.models")))) / f"{name}.ppl"
+
+
 def example(name: str, **consts: Any) -> sccnf.Model:
-    return sccnf.compile(str(files("sccnf.models") / f"{name}.ppl"), consts)
+    return sccnf.compile(model_path(name), consts)
 
 
 @dataclass
 class Clock:
     seconds: float = 0.0
+    cpu_seconds: float = 0.0
+
+
+def cpu_time() -> float:
+    """Of this process and of the children that it has waited for."""
+    times = os.times()
+    return time.process_time() + times.children_user + times.children_system
 
 
 @contextmanager
 def timed() -> Iterator[Clock]:
-    clock, started = Clock(), time.perf_counter()
+    clock, started, cpu_started = Clock(), time.perf_counter(), cpu_time()
     yield clock
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
-    clock.seconds = time.perf_counter() - started
+    clock.seconds, clock.cpu_seconds = time.perf_counter() - started, cpu_time() - cpu_started
 
 
 def print_row(*cells: object, is_header: bool = False) -> None:
@@ -90,3 +105,30 @@ def designs(name: str, count: int, seed: int) -> Sequence[Mapping[str, Any]] | N
 def simulated(model: sccnf.Model, name: str, count: int, seed: int) -> Arrays:
     """Data sets with their true latents, on designs of their own."""
     return model.simulate(count, seed=seed, data=designs(name, max(count, 64) if count < 5000 else 5000, seed))
+
+
+def wide_frame(arrays: Mapping[str, Any], first_id: int = 0) -> pd.DataFrame:
+    """One row for each data set, with an id and a column for each element."""
+    columns = {"id": first_id + np.arange(len(next(iter(arrays.values()))))}
+    for name, values in arrays.items():
+        array = np.asarray(values)
+        for index in np.ndindex(array.shape[1:]):
+            columns[f"{name}[{','.join(map(str, index))}]" if index else name] = array[(slice(None), *index)]
+    return pd.DataFrame(columns)
+
+
+def data_of(model: sccnf.Model, values: Mapping[str, Any]) -> Arrays:
+    """The inputs and observations among simulated values."""
+    return {name: np.asarray(values[name]) for name in model.data_names}
+
+
+def command(*arguments: object) -> list[str]:
+    """The `sccnf` command, in this interpreter."""
+    return [sys.executable, "-m", "sccnf", *map(str, arguments)]
+
+
+def train_for(name: str, **budget: Any) -> sccnf.Guide:
+    """A guide for an example model, trained on simulated designs if it needs any."""
+    model = example(name)
+    table = None if designs(name, 1, 0) is None else data_of(model, simulated(model, name, 2000, seed=0))
+    return sccnf.train(model, data=table, **budget)

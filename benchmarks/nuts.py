@@ -16,7 +16,7 @@ numpyro.enable_x64()
 B = np.array([0, 10, 20, 40, 60, 80, 100, 150, 200, 400, 600, 800])
 
 
-def _observe(log_prob: Any, present: Any) -> None:
+def observe(log_prob: Any, present: Any) -> None:
     numpyro.factor("y", jnp.where(present, log_prob, 0).sum())
 
 
@@ -27,7 +27,7 @@ def diffusion_mri(present: Any, y: Any) -> None:
         numpyro.sample("delta", dist.LogNormal(np.log(0.02), 0.8)),
     )
     sigma = numpyro.sample("sigma", dist.LogNormal(np.log(0.03), 0.5))
-    _observe(
+    observe(
         dist.Normal(signal * (f * jnp.exp(-B * (slow + delta)) + (1 - f) * jnp.exp(-B * slow)), sigma).log_prob(y),
         present,
     )
@@ -37,7 +37,7 @@ def dose_response(present: Any, x: Any, y: Any) -> None:
     top, bottom = numpyro.sample("top", dist.Normal(100, 10)), numpyro.sample("bottom", dist.Normal(0, 20))
     m, h = numpyro.sample("m", dist.Normal(-6, 1.5)), numpyro.sample("h", dist.LogNormal(0, 0.4))
     sigma = numpyro.sample("sigma", dist.LogNormal(np.log(6), 0.5))
-    _observe(
+    observe(
         dist.StudentT(4, bottom + (top - bottom) * jax.nn.sigmoid(np.log(10) * h * (m - x)), sigma).log_prob(y), present
     )
 
@@ -48,15 +48,13 @@ def pharmacokinetics(present: Any, dose: Any, weight: Any, time: Any, y: Any) ->
     volume = numpyro.sample("volume", dist.LogNormal(jnp.log(35 * weight / 70), 0.3))
     sigma, ke = numpyro.sample("sigma", dist.LogNormal(np.log(0.15), 0.3)), clearance / volume
     loc = jnp.log(dose * ka / (volume * (ka - ke)) * (jnp.exp(-ke * time) - jnp.exp(-ka * time)))
-    _observe(
-        jnp.where(y <= 0.5, log_ndtr((np.log(0.5) - loc) / sigma), dist.LogNormal(loc, sigma).log_prob(y)), present
-    )
+    observe(jnp.where(y <= 0.5, log_ndtr((np.log(0.5) - loc) / sigma), dist.LogNormal(loc, sigma).log_prob(y)), present)
 
 
 def psychometric(present: Any, x: Any, n: Any, k: Any) -> None:
     alpha, s = (numpyro.sample("alpha", dist.Normal(-1.3, 0.5)), numpyro.sample("s", dist.LogNormal(np.log(0.2), 0.5)))
     lapse = numpyro.sample("lapse", dist.Beta(1.5, 40))
-    _observe(dist.Binomial(n, 0.5 + 0.5 * (1 - lapse) * ndtr((x - alpha) / s)).log_prob(k), present)
+    observe(dist.Binomial(n, 0.5 + 0.5 * (1 - lapse) * ndtr((x - alpha) / s)).log_prob(k), present)
 
 
 MODELS: dict[str, Callable[..., None]] = {
@@ -64,8 +62,13 @@ MODELS: dict[str, Callable[..., None]] = {
 }
 
 
+def masked(data: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a model here, with blanks and padding filled in. The last array is observed."""
+    return {key: np.nan_to_num(x, nan=1.0) for key, x in data.items()} | {"present": ~np.isnan([*data.values()][-1])}
+
+
 def moments(name: str, data: Mapping[str, Any], chains: int = 4, draws: int = 5000) -> dict[str, Any]:
-    """For each latent, an array (data sets, 5): mean, sd, kurtosis, ESS and R-hat. The last array is observed."""
+    """For each latent, an array (data sets, 5): mean, sd, kurtosis, ESS and R-hat."""
     kernel = NUTS(MODELS[name], target_accept_prob=0.95, dense_mass=True, init_strategy=init_to_sample)
 
     def run(key: Any, arrays: Any) -> Any:
@@ -76,9 +79,7 @@ def moments(name: str, data: Mapping[str, Any], chains: int = 4, draws: int = 50
     compiled = jax.jit(run)
     found: dict[str, list[list[float]]] = {}
     for row, values in enumerate(zip(*data.values(), strict=True)):
-        arrays = {key: np.nan_to_num(x, nan=1.0) for key, x in zip(data, values, strict=True)} | {
-            "present": ~np.isnan(values[-1])
-        }
+        arrays = masked(dict(zip(data, values, strict=True)))
         runs = [compiled(jax.random.PRNGKey(row * chains + chain), arrays) for chain in range(chains)]
         for latent in runs[0]:
             x = np.stack([samples[latent] for samples in runs])
