@@ -80,9 +80,9 @@ class Sampler:
         """Each chain's place and ESS, as it reaches ``ess`` or the most draws allowed."""
         places, length, steps = np.arange(len(chains)), -WARM_UP, WARM_UP + ess
         while len(places):
-            self.advance([chains[place] for place in places], steps, is_vmapped)
+            self.advance([chains[place] for place in places.tolist()], steps, is_vmapped)
             length += steps
-            reached = bulk_ess(np.stack([chains[place].kept for place in places]))
+            reached = bulk_ess(np.stack([chains[place].kept for place in places.tolist()]))
             is_done = (reached >= ess) | (length >= _MOST_DRAWS)
             yield from zip(places[is_done].tolist(), reached[is_done].tolist(), strict=True)
             places, steps = places[~is_done], _STRIDE * (length // (4 * _STRIDE))

@@ -23,7 +23,7 @@ def _option(default: float, meaning: str) -> Any:
 
 @dataclass(frozen=True)
 class Budget:
-    nsf_simulations: int = _option(20_000, "for sbi's NSF: few enough that it can stop by its own rule")
+    nsf_simulations: int = _option(15_000, "for sbi's NSF: few enough that it can stop by its own rule")
     simulations: int = _option(100_000, "for FMPE and BayesFlow")
     nsf_seconds: float = _option(170.0, "the cap on training sbi's NSF")
     fmpe_seconds: float = _option(45.0, "the cap on training sbi's FMPE")
