@@ -177,7 +177,7 @@ FEATURES = {
     "latency": [_case(answering, MRI, 1), _case(whole_job, MRI, 1)],
     "rung-flow": [_case(answering, MRI, 20), _case(answering, MRI, 2000)],
     "rung-adapted": [_case(answering, MRI, 5, steps=1), _case(answering, MRI, 100, steps=1)],
-    "rung-smc": [_case(answering, "sbibm/slcp", 2, steps=1), _case(answering, "circle", 10, steps=1)],
+    "rung-smc": [_case(answering, "circuit", 5, steps=1), _case(answering, "circuit", 20, steps=1)],
     "ode": [_case(simulating, SIR, 1000), _case(training, SIR, 5), _case(answering, SIR, 2, steps=5)],
     "recursion": [
         _case(answering, "state_space", 100, steps=10),
