@@ -16,7 +16,7 @@ from sccnf.inference.target import Target
 from sccnf.inference.weights import HIGHEST_K_HAT, Weights, weigh
 from sccnf.runtime.pieces import columns, sets_at_once, slices
 
-_FIRST_SURPLUS = 1.13
+_FIRST_SURPLUS = 1.2
 _GROWTH = (1.25, 1.4, 1.6)  # then 2
 _FEWEST_DRAWS = 200  # below this, k-hat says nothing
 _MOST_UNSOLVED = 0.02
@@ -70,10 +70,9 @@ class FlowProposal:
         return u[:nodes], log_density - log_det - log_normal(u[nodes:])
 
     def log_density(self, u: Tensor) -> Tensor:
-        """Without the defensive draws, which are too few to count as covering a place."""
         augmented = self.target.posterior.augmented(u)
         noise, log_det = _apart_if_stiff(self.target, augmented, forwards=False)
-        return log_normal(noise) - log_det - log_normal(augmented[len(u) :])
+        return self.noise.log_bulk_density(noise) - log_det - log_normal(augmented[len(u) :])
 
 
 def _apart_if_stiff(target: Target, x: Tensor, forwards: bool) -> Sequence[Tensor]:

@@ -1,7 +1,7 @@
 """The modes that a search has found, and whether a proposal covers them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -47,6 +47,10 @@ class Modes:
     def take(self, chosen: Tensor) -> "Modes":
         """``chosen`` is (modes, sets)."""
         return Modes(*(x.gather(-2, chosen.expand(*x.shape[:-2], -1, -1)) for x in vars(self).values()))
+
+    def heaviest_first(self) -> "Modes":
+        kept = min(_KEPT_MODES, max(1, int(self.log_mass.isfinite().sum(0).max())))
+        return self.take(self.log_mass.argsort(dim=0, descending=True, stable=True)[:kept])
 
     def replaced(self, sets: Tensor, others: "Modes") -> "Modes":
         count = max(len(self.log_prob), len(others.log_prob))
@@ -94,7 +98,4 @@ def distinct(curvature: Curvature, new: Modes, known: Modes | None) -> tuple[Mod
     lonely = (exists & (is_near.sum(1) <= 1))[:fresh].sum(0)
     rank = new.log_prob.argsort(dim=0, stable=True).argsort(0)
     repeated = (is_near & (rank > rank[:, None])).any(1)
-    new = Modes(new.centre, new.variances, new.slopes, new.log_prob.masked_fill(repeated, -math.inf))
-    kept = min(_KEPT_MODES, max(1, int(new.log_mass.isfinite().sum(0).max())))
-    order = new.log_mass.argsort(dim=0, descending=True, stable=True)[:kept]
-    return new.take(order), lonely
+    return replace(new, log_prob=new.log_prob.masked_fill(repeated, -math.inf)).heaviest_first(), lonely

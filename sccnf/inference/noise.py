@@ -15,6 +15,9 @@ from sccnf.devices import seeded
 from sccnf.guide.posterior import log_normal
 
 _WIDE_SHARE, _WIDE_SCALE = (0.04, 2.5)  # of the draws have one coordinate from a Student-t of 2 degrees, this wide
+# All noise is a little wider than the flow was trained on. Thin tails make more data sets fall short than
+# anything else does, and this costs a perfect flow at most an eighth of its ESS in any dimension.
+_WIDENING = 0.25
 _PAGE_ELEMENTS, _LONGEST_PAGE = 1 << 22, 1 << 17
 _KEPT_PAGES = 4
 
@@ -56,4 +59,13 @@ class Noise:
         spreads = noise.new_empty(int(is_wide.sum())).exponential_().rsqrt() * _WIDE_SCALE
         noise[is_wide] *= spreads
         wide = -1.5 * (2 + (noise / _WIDE_SCALE).square()).log() + math.log(share / _WIDE_SCALE)
-        return noise, torch.logaddexp(log_normal(noise[None]) + math.log1p(-share), wide).sum(0)
+        log_density = torch.logaddexp(log_normal(noise[None]) + math.log1p(-share), wide).sum(0)
+        return noise * self._width(dimensions), log_density - dimensions * math.log(self._width(dimensions))
+
+    def log_bulk_density(self, noise: Tensor) -> Tensor:
+        """Without the heavy-tailed draws, which are too few to count as covering a place."""
+        width = self._width(len(noise))
+        return log_normal(noise / width) - len(noise) * math.log(width)
+
+    def _width(self, dimensions: int) -> float:
+        return 1 + self.is_defensive * _WIDENING / math.sqrt(max(1, dimensions))

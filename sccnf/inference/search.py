@@ -4,24 +4,27 @@ A data set goes on to each deeper round only while its climbs keep ending in new
 """
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from sccnf.guide.anchor import find_anchor
+from sccnf.inference.charts import NonCentred
 from sccnf.inference.modes import Modes, distinct
 from sccnf.inference.target import Target
 from sccnf.inference.weights import resample
 from sccnf.runtime.curvature import Curvature
 from sccnf.runtime.ode import roughly
 from sccnf.runtime.pieces import sets_at_once, slices
-from sccnf.runtime.prior import draw_prior
+from sccnf.runtime.prior import draw_prior, is_hierarchical
 
 _ROUNDS = ((24, 4), (48, 32), (160, 100))  # climbs, and candidates for each
 _FREE_CLIMBS, _LITTLE_WORK = 96, 2000  # so small a batch costs no more than a smaller one
 _ITERATIONS = 30
 _FAINT_PRIOR = 1e-10
 _LONELY_SHARE = 0.04
+_PATH_STEPS, _SHALLOW_VALLEY = 8, 0.5  # in nats
 _MOST_WORK = 1e9  # for one data set in one round
 
 _MOST_SCANS, _SCAN_STARTS, _SCAN_CANDIDATES, _SCAN_ITERATIONS, _SCAN_CLIMBS = 6, 12_000, 8, 3, 192
@@ -54,6 +57,9 @@ def find_modes(target: Target, best_draws: Tensor) -> tuple[Modes, Tensor]:
             of_data = _climb(part, torch.cat([points, u[:, :2]], 1), _ITERATIONS // 3, _FAINT_PRIOR).centre
             u = torch.cat([best_draws, points, of_data, u], 1)
         merged, lonely = distinct(board.curvature, _climb(part, u, _ITERATIONS), known)
+        if board.curvature.has_scales:
+            merged = _without_stragglers(part, merged)
+            lonely = torch.minimum(lonely, merged.log_prob.isfinite().sum(0) - 1)
         has_several = (merged.log_prob.isfinite().sum(0) > 1) & (found is None)
         found = found.replaced(active, merged) if found else merged
         active = active[(lonely > _LONELY_SHARE * starts) | has_several]
@@ -63,6 +69,24 @@ def find_modes(target: Target, best_draws: Tensor) -> tuple[Modes, Tensor]:
         modes, is_unfinished[row] = _scan_until_settled(target[row], found[row])
         found = found.replaced(row, modes)
     return found, is_unfinished
+
+
+def _without_stragglers(target: Target, modes: Modes) -> Modes:
+    """Climbs creep along a funnel and stop anywhere on it. An end is a mode only if a valley parts it from the best.
+
+    The way between them may be straight in the latents or, as a funnel is, in their non-centred form.
+    """
+    is_joined = torch.zeros_like(modes.log_prob, dtype=torch.bool)
+    for chart in [None, *[NonCentred()] * is_hierarchical(target.instance)] if len(is_joined) > 1 else ():
+        x = modes.centre if chart is None else chart.from_latents(modes.centre, target)[0]
+        heights = []
+        for step in range(_PATH_STEPS + 1):
+            u = torch.lerp(x[:, :1], x, step / _PATH_STEPS)
+            u = u if chart is None else chart.to_latents(u, target)
+            heights.append(target.log_joint(u) + (0 if chart is None else chart.from_latents(u, target)[1]))
+        is_joined |= torch.stack(heights).amin(0) > torch.minimum(heights[0], heights[-1]) - _SHALLOW_VALLEY
+    is_joined[0] = False
+    return replace(modes, log_prob=modes.log_prob.masked_fill(is_joined, -math.inf)).heaviest_first()
 
 
 def _work(target: Target, iterations: int, candidates: int) -> int:
