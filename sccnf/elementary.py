@@ -12,12 +12,15 @@ import torch
 from torch import Tensor
 
 _IS_NUMPY_VECTORISED = sys.platform == "linux" and torch.backends.cpu.get_cpu_capability() == "AVX512"
-_FEWEST_ELEMENTS = 4096  # below this, crossing over costs more than it saves
 
 
-def _fastest(in_torch: Callable[[Tensor], Tensor], in_numpy: np.ufunc) -> Callable[[Tensor], Tensor]:
+def _fastest(
+    in_torch: Callable[[Tensor], Tensor], in_numpy: np.ufunc, fewest: int = 4096
+) -> Callable[[Tensor], Tensor]:
+    """With ``fewest`` elements, crossing over starts to pay."""
+
     def function(x: Tensor) -> Tensor:
-        if x.numel() < _FEWEST_ELEMENTS or not x.is_cpu or (x.requires_grad and torch.is_grad_enabled()):
+        if x.numel() < fewest or not x.is_cpu or (x.requires_grad and torch.is_grad_enabled()):
             return in_torch(x)
         with np.errstate(all="ignore"):
             return torch.from_numpy(in_numpy(x.detach().numpy()))
@@ -34,4 +37,4 @@ exp, expm1 = _fastest(torch.exp, np.exp), _fastest(torch.expm1, np.expm1)
 log, log1p = _fastest(torch.log, np.log), _fastest(torch.log1p, np.log1p)
 sinh, tanh = _fastest(torch.sinh, np.sinh), _fastest(torch.tanh, np.tanh)
 #: Exact to an absolute rounding error, for sizes up to 1e15. torch's own is not vectorised.
-rough_asinh = _fastest(_asinh_by_logarithm, np.arcsinh)
+rough_asinh = _fastest(_asinh_by_logarithm, np.arcsinh, fewest=2)

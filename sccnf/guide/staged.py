@@ -33,8 +33,10 @@ class Staged(Flow):
     def __init__(self, layout: Layout, channels: int, depth: int, is_anchored: bool) -> None:
         super().__init__()
         families, self.drive_channels = len(layout.families), channels
-        self.first = MaskedLayer(families, layout.width * (1 + is_anchored), channels, silu)
-        self.hidden = nn.ModuleList(MaskedLayer(families, channels, channels, silu, gain=1.5) for _ in range(depth - 1))
+        self.first = MaskedLayer(families, layout.width * (1 + is_anchored), channels, _silu)
+        self.hidden = nn.ModuleList(
+            MaskedLayer(families, channels, channels, _silu, gain=1.5) for _ in range(depth - 1)
+        )
         self.last = MaskedLayer(families, channels, 2 + 3 * TRIPLES, None, gain=0.01)
         limits = [_LIMITS["log_scale"], *(_LIMITS[name] for name in ("m", "log_w", "s") for _ in range(TRIPLES))]
         resting = torch.zeros(len(limits))
@@ -109,9 +111,16 @@ class Staged(Flow):
         if outputs.requires_grad and self.training:
             outputs.register_hook(_clip_rows)
         shift, free = outputs.split([1, len(self.widths)], 1)
-        bounded = torch.addcmul(self.lowest, self.widths, torch.sigmoid(free * (4 / self.widths)))
+        if outputs.requires_grad:
+            bounded = torch.addcmul(self.lowest, self.widths, torch.sigmoid(free * (4 / self.widths)))
+        else:  # in place, which stays in the cache
+            bounded = torch.addcmul(self.lowest, self.widths, free.mul_(4 / self.widths).sigmoid_(), out=free)
         log_scale, *triples = bounded.split([1, TRIPLES, TRIPLES, TRIPLES], 1)
         return shift[:, 0], log_scale[:, 0], *triples
+
+
+def _silu(x: Tensor) -> Tensor:
+    return silu(x, inplace=not x.requires_grad)
 
 
 def _clip_rows(gradient: Tensor) -> Tensor:

@@ -91,7 +91,7 @@ class Ladder:
                 yield replace(outcome, sample=replace(outcome.sample, sets=sets[part][outcome.sample.sets]))
 
     def _refine(self, target: Target, modes: Modes) -> Iterator[Outcome]:
-        mixture, failed = adapt(target, modes), []
+        mixture, failed = adapt(target, modes, self._trusts_flow), []
         for sample in draw_until(mixture, self.ess, ADAPTED_BUDGET):
             is_sound = sample.passed & ~loses_mass(mixture[sample.sets], modes[sample.sets], sample)
             is_impossible = (sample.weights.log_evidence == -torch.inf) & ~sample.unsolved

@@ -181,10 +181,13 @@ def pilot_draws(nodes: int, modes: int) -> int:
     return min(4096, 768 + 64 * nodes) + 64 * min(modes, _MOST_MODES)
 
 
-def adapt(target: Target, modes: Modes) -> Mixture:
-    """Start at the modes and at the guide. Weights are flattened as far as it takes to have enough draws to fit."""
+def adapt(target: Target, modes: Modes, is_flow_close: bool) -> Mixture:
+    """Start at the modes and at the guide. Weights are flattened as far as it takes to have enough draws to fit.
+
+    A flow that is close needs only a correction, which half as many draws show.
+    """
     mixture = _at_modes(target, modes)
-    draws = pilot_draws(target.nodes, mixture.parts[0].mean.shape[1])
+    draws = pilot_draws(target.nodes, mixture.parts[0].mean.shape[1]) // (1 + is_flow_close)
     active, best = torch.arange(len(target), device=target.data.device), mixture.log_shares.new_zeros(len(target))
     was_settled = torch.zeros_like(best, dtype=torch.bool)
     for turn in range(_MOST_ROUNDS):

@@ -11,12 +11,19 @@ from torch import Tensor
 from sccnf.runtime.instance import Instance, masked_log_prob
 from sccnf.runtime.laws import bind
 
-DRAWS = 32
-_LEVEL = 1e-3
+DRAWS, _FIRST_DRAWS = 32, 8
+_LEVEL, _FIRST_LEVEL = 1e-3, 0.1
 
 
 def is_atypical(instance: Instance, u: Tensor, data: Tensor) -> Tensor:
-    """``u`` holds equally weighted posterior draws."""
+    """``u`` holds equally weighted posterior draws. A few of them are enough to clear most data sets."""
+    is_found = _tail_chance(instance, u[:, :: DRAWS // _FIRST_DRAWS], data) < _FIRST_LEVEL
+    if len(suspects := is_found.nonzero()[:, 0]):
+        is_found[suspects] = _tail_chance(instance, u[..., suspects], data[:, suspects]) < _LEVEL
+    return is_found
+
+
+def _tail_chance(instance: Instance, u: Tensor, data: Tensor) -> Tensor:
     terms, values, _ = instance.evaluate(u, data, instance.draw_discrete(u, data))
     shortfall, variance = torch.zeros_like(u.sum((0, 1))), torch.zeros_like(u.sum((0, 1)))
     for site, term in terms.items():
@@ -34,4 +41,4 @@ def is_atypical(instance: Instance, u: Tensor, data: Tensor) -> Tensor:
         variance += ((fresh[0] - fresh[1]).square() / 2).nan_to_num(0, 0, 0).sum(0).mean(0)
     # A sum of Gaussian log densities falls short by a Gamma variable whose shape is its variance.
     variance = variance.clamp(min=0.5)
-    return torch.special.gammaincc(variance, (variance + shortfall).clamp(min=0)) < _LEVEL
+    return torch.special.gammaincc(variance, (variance + shortfall).clamp(min=0))
