@@ -39,10 +39,10 @@ class Schema:
         """The model's name for each given one that it uses, and `id` for the id. Exact letter case wins."""
         given, known = list(dict.fromkeys(given)), [*self.axes, "id"]
         matched = {name: name for name in given if name in known}
-        for name in known:
+        for name in (name for name in known if name not in matched and len(matched) < len(given)):
             similar = [x for x in given if x.casefold() == name.casefold() and x not in matched and x not in self.taken]
             rivals = [x for x in known if x.casefold() == name.casefold() and x not in matched.values()]
-            if name not in matched and similar:
+            if similar:
                 if len(similar) > 1 or len(rivals) > 1:
                     options = " and ".join(f"`{x}`" for x in (similar if len(similar) > 1 else rivals))
                     raise SccnfError(f"{place}: {options} differ only in letter case: spell names as the model does")
