@@ -6,7 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from scipy import stats
 
 import sccnf
 from sccnf.compiler.distributions import SIGNATURES, WRAPPERS
@@ -80,3 +82,28 @@ def test_links_lead_somewhere():
     for name, text in PAGES.items():
         for link in re.findall(r"\]\((?!http|#)([^)#]+)", text):
             assert (TOP / ("" if name == "README.md" else "docs") / link).exists(), (name, link)
+
+
+def test_the_examples_for_stan_pyro_and_sbi_agree_with_quadrature(clone):
+    page = run_python("coming-from.md")
+    x, y = (np.array(page["data"][name], float) for name in "xy")
+    sigmas = np.arange(0.005, 5, 0.01)
+    covariances = [4 + 4 * np.outer(x, x) + sigma**2 * np.eye(len(x)) for sigma in sigmas]
+    mass = 0.01 * stats.halfnorm.pdf(sigmas) * [stats.multivariate_normal(cov=c).pdf(y) for c in covariances]
+    slope, at_ten = (
+        np.average([cross @ np.linalg.solve(c, y) for c in covariances], weights=mass) for cross in (4 * x, 4 + 40 * x)
+    )
+    row = page["result"].summary.iloc[0]
+    assert row["verdict"] == "ok" and row["b.mean"] == pytest.approx(slope, abs=0.03)  # the posterior's sd is 0.13
+    assert float(page["mcmc"].get_samples()["b"].mean()) == pytest.approx(slope, abs=0.08)
+    assert float(page["log_evidence"]) == pytest.approx(np.log(mass.sum()), abs=0.1)
+    assert float(page["predictions"]["y"][:, 0].mean()) == pytest.approx(at_ten, abs=0.3)
+    assert page["replicates"]["y"].shape == (500, 6) and page["replicates"]["y"].std(0).min() > 0.3
+    branches = np.array([0.7, 0.3]) * stats.norm.pdf(1.5, [0, 2], 2**0.5)
+    assert float(page["k"].mean()) == pytest.approx(branches[1] / branches.sum(), abs=0.2)
+    assert np.allclose(page["theta"][0].mean(0), np.arctanh([0.5, -0.3]), atol=0.06)
+    assert page["report"].as_dict()["data"]["sampled"] == 1
+
+
+def test_the_example_of_the_check_passes(clone):
+    assert run_python("check.md")["report"].status == "pass" and Path("report.html").is_file()

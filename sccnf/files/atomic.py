@@ -2,7 +2,9 @@
 
 import os
 import re
+import secrets
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,6 +15,8 @@ from sccnf.files.paths import split_sheet
 
 if sys.platform != "win32":
     import fcntl
+
+_SECONDS_TO_LOCK = 60  # a new, empty file may be one that its writer has not locked yet
 
 
 @contextmanager
@@ -36,7 +40,9 @@ def replacing(path: str | Path) -> Iterator[BinaryIO]:
             return
         target = Path(path).resolve()
         _remove_abandoned(target)
-        partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+        partial = target.with_name(
+            f".{target.name}.{secrets.randbelow(10**12)}.partial"
+        )  # other machines may write too
         try:
             with _closing(partial.open("w+b")) as stream:
                 with suppress(OSError):  # some network disks have no locks
@@ -44,7 +50,9 @@ def replacing(path: str | Path) -> Iterator[BinaryIO]:
                 yield stream
                 stream.flush()
                 os.fsync(stream.fileno())
-            partial.replace(target)
+                if sys.platform == "win32":  # it renames no open file; elsewhere the lock must last until then
+                    stream.close()
+                partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
 
@@ -87,7 +95,8 @@ def _closing(stream: BinaryIO) -> Iterator[BinaryIO]:
     """After a failure, closing may fail as well, which must not hide the cause."""
     try:
         yield stream
-        stream.flush()
+        if not stream.closed:
+            stream.flush()
     finally:
         with suppress(OSError):
             stream.close()
@@ -104,6 +113,8 @@ def _remove_abandoned(target: Path) -> None:
     pattern = re.compile(rf"\.{re.escape(target.name)}\.\d+\.partial")
     for partial in (x for x in target.parent.glob(".*.partial") if pattern.fullmatch(x.name)):
         with suppress(OSError):
+            if not (status := partial.stat()).st_size and time.time() - status.st_mtime < _SECONDS_TO_LOCK:
+                continue
             with partial.open("r+b") as stream:
                 _lock(stream)
             partial.unlink()

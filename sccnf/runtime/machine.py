@@ -49,7 +49,7 @@ class TensorMachine:
         if step.index is not None:
             index = self.store.once(step, partial(self._selector, step.index))
             joined = joined[index] if isinstance(index, slice) else joined.index_select(0, index)
-        return joined.reshape(*step.shape, *joined.shape[1:])
+        return joined if len(step.shape) == 1 else joined.reshape(step.shape + joined.shape[1:])
 
     def split(self, step: Split, value: Tensor) -> Sequence[Tensor]:
         return value.split(list(step.sizes))
@@ -71,10 +71,11 @@ class TensorMachine:
         )
         rows = (step.shape[0], *np.broadcast_shapes(*(x.shape[-2:] for x in inputs)))
         columns = [x.reshape(len(x), -1, *x.shape[-2:]).movedim(1, 0) for x in inputs]
+        sites = derivative.body.sites
         start, times, *extras = (x.expand(-1, *rows).flatten(1) for x in columns)
 
         def run(t: Tensor, y: Tensor, extras: Sequence[Tensor]) -> dict[Expr, Tensor]:
-            given = dict(zip(derivative.body.sites, (t, y, *extras), strict=True))
+            given = dict(zip(sites, (t, y, *extras), strict=True))
             return tape.run(TensorMachine(self.store, lambda step, _: given[step.site].reshape(*step.shape, 1, -1)))
 
         def slope(t: Tensor, y: Tensor, extras: Sequence[Tensor]) -> Tensor:
@@ -85,7 +86,7 @@ class TensorMachine:
             return join([start[:0, None], *(values[a] - values[b] for a, b in derivative.switches)])[:, 0]
 
         jumps = gaps(0) / (gaps(0) - gaps(1)) if sides else start[:0]
-        reads_time = any(read.variable is derivative.body.sites[0].target.variable for read in _reads(derivative))
+        reads_time = any(read.variable is sites[0].target.variable for read in _reads(derivative))
         path, gave_up = solve_rows(slope, start, times, extras, jumps, reads_time)
         gave_up = gave_up.view(rows).any(0)
         self.unsolved = gave_up if self.unsolved is None else self.unsolved | gave_up
@@ -94,7 +95,7 @@ class TensorMachine:
 
 def join(parts: Sequence[Tensor]) -> Tensor:
     """The parts' elements end to end, shaped (elements, draws, data sets)."""
-    flat = [part.reshape(math.prod(part.shape[:-2]), *part.shape[-2:]) for part in parts]
+    flat = [part.flatten(0, -3) if part.ndim > 2 else part[None] for part in parts]
     if len(flat) == 1:
         return flat[0]
     draws, sets = (max(part.shape[axis] for part in flat) for axis in (1, 2))

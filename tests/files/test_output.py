@@ -170,15 +170,17 @@ def test_a_full_disk_at_any_point_keeps_the_previous_file_and_says_why(tmp_path)
 def test_a_kill_keeps_the_previous_file_and_the_next_run_clears_up(tmp_path):
     assert run_writers(tmp_path, "kill") == [str(-signal.SIGKILL)] * len(OUTPUTS)
     assert len(list(tmp_path.glob(".*.partial"))) == len(OUTPUTS)
+    for partial in tmp_path.glob(".*.partial"):
+        os.utime(partial, (0, 0))  # an empty one is spared while its writer may be about to lock it
     for name in OUTPUTS:
         (write_summary if name.startswith("table") else write_draws)(tmp_path / name)
     assert sorted(os.listdir(tmp_path)) == OUTPUTS
 
 
-def test_the_partial_file_of_a_live_run_is_left_alone(tmp_path, monkeypatch):
+def test_the_partial_file_of_a_live_run_is_left_alone(tmp_path):
     with replacing(tmp_path / "a.csv") as stream:
         stream.write(b"slow")
-        monkeypatch.setattr(os, "getpid", lambda: 0)
+        stream.flush()
         write_summary(tmp_path / "a.csv")
     assert (tmp_path / "a.csv").read_bytes() == b"slow"
 
