@@ -21,6 +21,8 @@ def finish_body(emitted: Emitted, results: Iterable[Expr] = ()) -> Body:
     for variable, times in defined_at.items():
         if (gaps := np.flatnonzero(times == _NEVER)).size:
             hint = "indices start at 0: loop over `range(N)`" if gaps[0] == 0 else "an array cannot have gaps"
+            if gaps[0] == 0 and len(times) - len(gaps) == len(times) // variable.shape[0]:
+                hint = f"only `input` declares a shape: for a whole array write `{variable.name}` without an index"
             raise CompileError(f"`{variable.element(gaps[0])}` is never defined", variable.span, hint)
     for statement, moment in zip(emitted.statements, moments, strict=True):
         for read in reads(*statement.operands()):

@@ -17,7 +17,7 @@ from sccnf.devices import choose_device, seeded
 from sccnf.errors import SccnfError
 from sccnf.files.atomic import check_outputs
 from sccnf.files.data import Data, as_constants
-from sccnf.files.saved import read_saved, write_saved
+from sccnf.files.saved import check_replaceable, read_saved, write_saved
 from sccnf.files.table import Headings
 from sccnf.guide import named, storage, training
 from sccnf.guide.settings import Settings
@@ -86,7 +86,12 @@ class Model:
         return as_json(self._inverse)
 
     def to_pyro(
-        self, data: "Data | None" = None, *, unconstrained: bool = False, device: Device = "cpu"
+        self,
+        data: "Data | None" = None,
+        *,
+        columns: Headings | None = None,
+        unconstrained: bool = False,
+        device: Device = "cpu",
     ) -> "PyroModel":
         """A Pyro model of one data set, given here or with each call, that has a site for each array.
 
@@ -94,7 +99,7 @@ class Model:
         """
         from sccnf.runtime.pyro_model import PyroModel
 
-        return PyroModel(self._binder(device), data, unconstrained)
+        return PyroModel(self._binder(device), data, columns, unconstrained)
 
     def __repr__(self) -> str:
         return as_text(self._inverse)
@@ -194,11 +199,11 @@ class Guide:
 
         return check(self._trained, self._binder, data, columns, simulations, seed, progress)
 
-    def to_pyro(self, data: "Data | None" = None) -> "PyroGuide":
+    def to_pyro(self, data: "Data | None" = None, *, columns: Headings | None = None) -> "PyroGuide":
         """The flow as a Pyro guide for ``model.to_pyro()``, of one data set that is given here or with each call."""
         from sccnf.guide.pyro_guide import PyroGuide
 
-        return PyroGuide(self._posterior, self._binder, data)
+        return PyroGuide(self._posterior, self._binder, data, columns)
 
     def save(self, path: str | Path) -> None:
         write_saved(path, storage.to_saved(self._trained))
@@ -243,11 +248,14 @@ def train(
         output: Save the guide here, and meanwhile keep a checkpoint beside it for ``resume``.
         settings: ``flow``, ``objective``, ``mask``, ``start``, ``width``, ``depth``, ``augment`` and ``seed``.
     """
-    chosen, checkpoint = Settings(**settings), None if output is None else Checkpoint.beside(output)
+    (binder, chosen), checkpoint = (
+        _set_up(model, device, settings),
+        None if output is None else Checkpoint.beside(output),
+    )
     check_outputs([output, checkpoint], [data if isinstance(data, str | Path) else None])
+    check_replaceable(output)
     if resume and output is None:
         raise SccnfError("resuming needs the `output` of the unfinished run")
-    binder = model._binder(device, chosen.mask, chosen.seed)
     designs = Designs(binder.runtime, _sample(binder, data, columns))
     guide = Guide(training.train(designs, chosen, training.Budget(seconds, steps), progress, checkpoint, resume))
     if output is not None and checkpoint is not None:
@@ -278,10 +286,11 @@ def infer(
 
     The other options are those of ``train`` and ``Guide.infer``. A ``checkpoint`` covers the training too.
     """
-    chosen, budget = Settings(**settings), training.Budget(seconds, steps)
+    (binder, chosen), budget = _set_up(model, device, settings), training.Budget(seconds, steps)
     request = Request(ess, raw, draws, chosen.seed, predictive)
     check_outputs([save], [data if isinstance(data, str | Path) else None])
-    study = Study(model._binder(device, chosen.mask, chosen.seed), request, checkpoint, resume, progress)
+    check_replaceable(save)
+    study = Study(binder, request, checkpoint, resume, progress)
 
     def trained() -> training.Trained:
         # Uncorrected draws are only as good as the guide, and a saved one will meet other tables.
@@ -291,6 +300,16 @@ def infer(
         return found
 
     return study.answer(data, columns, trained)
+
+
+def _set_up(model: Model, device: Device, settings: Mapping[str, Any]) -> tuple[Binder, Settings]:
+    if not isinstance(model, Model):
+        advice = "call its own `infer`" if isinstance(model, Guide) else "make one with `sccnf.compile`"
+        raise SccnfError(f"this needs a model, not a {type(model).__name__}: {advice}")
+    if unknown := sorted(settings.keys() - (known := vars(Settings())).keys()):
+        raise SccnfError(f"unknown option `{unknown[0]}`; the guide's settings are {', '.join(known)}")
+    chosen = Settings(**settings)
+    return model._binder(device, chosen.mask, chosen.seed), chosen
 
 
 def _sample(binder: Binder, data: "Data | None", columns: Headings | None) -> DataSets | None:

@@ -5,6 +5,7 @@ Every member must make the same calls in the same order.
 
 import atexit
 import json
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from torch import Tensor
 from sccnf.devices import HOST
 from sccnf.errors import SccnfError
 
+_ALONE = "SCCNF_ALONE"
+_FIRST_WAIT = timedelta(minutes=5)
 _PATIENCE = timedelta(days=7)  # one member may finish its share long before another; a dead one shows at once
 
 
@@ -73,18 +76,31 @@ class Team:
             tensor.copy_(self.sum(tensor.contiguous() * self.is_leader))
 
 
+def is_launched() -> bool:
+    return dist.is_available() and dist.is_torchelastic_launched() and not os.environ.get(_ALONE)
+
+
+def is_leader() -> bool:
+    """Without waiting for the others."""
+    return not is_launched() or os.environ.get("RANK", "0") == "0"
+
+
 @cache
 def current_team() -> Team:
-    if not dist.is_available() or not dist.is_torchelastic_launched():
+    if not is_launched():
         return Team()
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
-    with _in_contact():
-        if dist.is_initialized():  # the user's own group may lack a backend, or the patience
-            group = dist.new_group(timeout=_PATIENCE, backend=backend)
-        else:
-            dist.init_process_group(backend, timeout=_PATIENCE)
-            group = None
+    try:
+        if not dist.is_initialized():
+            dist.init_process_group(backend, timeout=_FIRST_WAIT)
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        dist.monitored_barrier(dist.new_group(timeout=_FIRST_WAIT, backend="gloo"), _FIRST_WAIT)
+        group = dist.new_group(timeout=_PATIENCE, backend=backend)
+    except RuntimeError as error:
+        raise TeamError(
+            f"the other processes that torchrun started did not join this job. Make the same calls in all of them, "
+            f"or set {_ALONE}=1 for each to work alone ({str(error).splitlines()[0]})"
+        ) from error
     return Team(dist.get_rank(), dist.get_world_size(), group)
 
 

@@ -4,6 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
+from sccnf.cli.model_options import guide_of
 from sccnf.cli.options import Commands, add_columns, add_command, add_seed_and_device, columns_of, whole_number
 from sccnf.errors import SccnfError
 
@@ -26,17 +27,13 @@ def run(options: argparse.Namespace) -> None:
     columns = columns_of(options)
     if Path(options.guide).suffix.lower() == ".ppl":
         raise SccnfError(f"{options.guide} is a model, but this command checks a guide: make one with `sccnf train`")
-    import sccnf
     from sccnf.files.atomic import check_outputs
     from sccnf.inference.check.report import report_format
 
     check_outputs([options.output], [options.guide, options.data])
     if options.output is not None:
         report_format(options.output)
-    guide = sccnf.load(options.guide, device=options.device)
-    if not isinstance(guide, sccnf.Guide):
-        raise SccnfError(f"{options.guide} holds a field: use `sccnf field evaluate`")
-    report = guide.check(
+    report = guide_of(options.guide, options).check(
         options.data, columns=columns, simulations=options.simulations, seed=options.seed, progress=True
     )
     if options.output:

@@ -8,7 +8,15 @@ import warnings
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from sccnf.cli.options import Commands, add_budget, add_command, add_seed_and_device, positive_number, whole_number
+from sccnf.cli.options import (
+    Commands,
+    add_budget,
+    add_command,
+    add_seed_and_device,
+    positive_number,
+    saved_file,
+    whole_number,
+)
 from sccnf.errors import SccnfError
 from sccnf.files.atomic import check_outputs
 
@@ -64,7 +72,9 @@ def register(commands: Commands) -> None:
 def _register_train(actions: Commands) -> None:
     parser = add_command(actions, "train", "train a field on vectors or images", _train)
     _add_data(parser)
-    parser.add_argument("-o", "--output", required=True, metavar="FIELD.sccnf", help="where to save the field")
+    parser.add_argument(
+        "-o", "--output", required=True, type=saved_file, metavar="FIELD.sccnf", help="where to save the field"
+    )
     parser.add_argument("--unconditional", action="store_true", help="ignore the classes")
     parser.add_argument("--columns", metavar="A,B,...", help="the columns of a table to use (default: all)")
     parser.add_argument("--resize", type=whole_number(1), metavar="SIDE", help="crop and scale a folder's images")

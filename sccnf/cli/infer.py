@@ -1,6 +1,7 @@
 """`sccnf infer`."""
 
 import argparse
+import os
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -8,8 +9,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sccnf.cli.model_options import SETTINGS, add_model, add_training, inputs_of, model_of, training_of
-from sccnf.cli.options import Commands, add_columns, add_command, add_seed_and_device, columns_of, whole_number
+from sccnf.cli.model_options import SETTINGS, add_model, add_training, guide_of, inputs_of, model_of, training_of
+from sccnf.cli.options import (
+    Commands,
+    add_columns,
+    add_command,
+    add_seed_and_device,
+    columns_of,
+    saved_file,
+    whole_number,
+)
 from sccnf.errors import SccnfError
 
 if TYPE_CHECKING:
@@ -32,7 +41,9 @@ def register(commands: Commands) -> None:
     )
     parser.add_argument("--raw", action="store_true", help="give the flow's own draws, uncorrected and unchecked")
     parser.add_argument("--strict", action="store_true", help="fail if any data set has no estimates")
-    parser.add_argument("--save", metavar="FILE.sccnf", help="keep the guide that is trained for a .ppl model")
+    parser.add_argument(
+        "--save", type=saved_file, metavar="FILE.sccnf", help="keep the guide that is trained for a .ppl model"
+    )
     parser.add_argument(
         "--resume", action="store_true", help="fail if the checkpoint is another run's (its own is always taken up)"
     )
@@ -52,14 +63,16 @@ def run(options: argparse.Namespace) -> None:
     check_draws_format(options.draws)
     with _checkpoint(options) as folder:
         result = _infer(options, folder)
-        from sccnf.team import current_team
+        from sccnf.inference.shelf import Shelf
+        from sccnf.team import is_leader
 
-        if is_leader := current_team().is_leader:
+        if is_leader():
             _write(result, options)
         tally = result.tally
-        current_team().wait()
         result.discard()
-    if is_leader:
+        if is_leader() and folder.is_dir():  # the output is written, so earlier tries at it are spent too
+            Shelf(folder).clear()
+    if is_leader():
         _conclude(tally, options.strict)
 
 
@@ -72,13 +85,13 @@ def _checkpoint(options: argparse.Namespace) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix="sccnf-") as scratch:
             yield Path(scratch)
         return
-    folder = Path(f"{files[0]}.checkpoint")
+    folder = Path(f"{os.path.realpath(files[0]) if os.path.islink(files[0]) else files[0]}.checkpoint")
     try:
         yield folder
-    except (SccnfError, KeyboardInterrupt):
+    except (SccnfError, KeyboardInterrupt) as error:
         if folder.is_dir():
             print(f"\nfinished work is kept in {folder}: the same command goes on from there", file=sys.stderr)
-        raise
+        raise KeyboardInterrupt if isinstance(error, KeyboardInterrupt) else error from None
 
 
 def _infer(options: argparse.Namespace, checkpoint: Path) -> "Result":
@@ -92,10 +105,7 @@ def _infer(options: argparse.Namespace, checkpoint: Path) -> "Result":
     for name in _ONLY_FOR_MODELS:
         if getattr(options, name) is not None:
             options.parser.error(f"--{name} applies to a .ppl model: {options.model} is already trained")
-    guide = sccnf.load(options.model, device=options.device)
-    if not isinstance(guide, sccnf.Guide):
-        raise SccnfError(f"{options.model} holds a field: use `sccnf field`")
-    return guide.infer(options.data, seed=options.seed, progress=True, **request)
+    return guide_of(options.model, options).infer(options.data, seed=options.seed, progress=True, **request)
 
 
 def _write(result: "Result", options: argparse.Namespace) -> None:
@@ -108,7 +118,8 @@ def _write(result: "Result", options: argparse.Namespace) -> None:
 
 
 def _conclude(tally: "Tally", strict: bool) -> None:
-    print(*tally.failures, tally, sep="\n", file=sys.stderr)
+    others = [f"the summary's `reason` explains {more:,} more"] if (more := tally.failed - len(tally.failures)) else []
+    print(*tally.failures, *others, tally, sep="\n", file=sys.stderr)
     if tally.failed == tally.verdicts.total():
         raise SccnfError("no data set has estimates")
     if strict and tally.failed:

@@ -13,10 +13,17 @@ from sccnf.errors import SccnfError
 _COMMANDS = ("compile", "simulate", "train", "infer", "check", "field")
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        print("sccnf", import_module("importlib.metadata").version("sccnf"))
+        parser.exit()
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="sccnf", description="Write a model once, train once, and get a checked posterior for every data set."
     )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in _COMMANDS:
         import_module(f"sccnf.cli.{name}").register(commands)
@@ -32,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `sccnf ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except KeyboardInterrupt:
-        print("\ninterrupted", file=sys.stderr)
+    except KeyboardInterrupt as stop:
+        print(": ".join(["\ninterrupted", *stop.args]), file=sys.stderr)
         return 130
     return 0

@@ -8,7 +8,7 @@ from sccnf.cli.options import add_budget, whole_number
 from sccnf.errors import SccnfError
 
 if TYPE_CHECKING:
-    from sccnf.api import Model
+    from sccnf.api import Guide, Model
     from sccnf.compiler.driver import Compilation
 
 SETTINGS = ("objective", "flow", "mask", "start", "width", "depth", "augment")
@@ -71,6 +71,14 @@ def model_of(options: argparse.Namespace) -> "Model":
     from sccnf.api import Model
 
     return Model(compilation)
+
+
+def guide_of(path: str, options: argparse.Namespace) -> "Guide":
+    from sccnf.api import Guide, load
+
+    if not isinstance(guide := load(path, device=options.device), Guide):
+        raise SccnfError(f"{path} holds a field: use `sccnf field`")
+    return guide
 
 
 def training_of(options: argparse.Namespace) -> dict[str, Any]:

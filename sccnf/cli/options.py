@@ -59,6 +59,13 @@ def _naming(text: str) -> tuple[str, str]:
     return name, heading
 
 
+def saved_file(text: str) -> str:
+    """Any other name is most likely a slip that would destroy a model or a table."""
+    if not text.lower().endswith(".sccnf"):
+        raise argparse.ArgumentTypeError(f"`{text}` must end in .sccnf")
+    return text
+
+
 def whole_number(least: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not text.isdecimal() or int(text) < least:

@@ -23,6 +23,7 @@ from sccnf.fields.presets import Recipe, choose_recipe
 from sccnf.fields.task import FieldTask, Rows
 from sccnf.fields.units import Units
 from sccnf.files.atomic import check_outputs
+from sccnf.files.saved import check_replaceable
 from sccnf.training.average import Average
 from sccnf.training.checkpoint import Checkpoint
 from sccnf.training.loop import fit
@@ -79,6 +80,7 @@ def train_field(
     if output is not None:
         inputs = [str(source) for source in (data, labels) if isinstance(source, str | os.PathLike)]
         check_outputs([output, Checkpoint.beside(output)], inputs)
+        check_replaceable(output)
     dataset = _training_data(data, labels, Reading(columns, resize=resize), conditional)
     units, classes = Units.of(dataset), Classes.of(dataset)
     points = units.to_model(dataset)

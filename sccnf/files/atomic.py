@@ -31,15 +31,19 @@ def blaming(path: str | Path) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: str | Path) -> Iterator[BinaryIO]:
-    """Write beside ``path`` and rename on success, so that a failure leaves the previous file as it was."""
+def replacing(path: str | Path, tidy: bool = True) -> Iterator[BinaryIO]:
+    """Write beside ``path`` and rename on success, so that a failure leaves the previous file as it was.
+
+    To be ``tidy`` takes a listing of the folder.
+    """
     with blaming(path):
         if is_stream(path):
             with _closing(open(path, "wb")) as stream:
                 yield stream
             return
         target = Path(path).resolve()
-        _remove_abandoned(target)
+        if tidy:
+            remove_abandoned(target.parent, re.escape(target.name))
         partial = target.with_name(
             f".{target.name}.{secrets.randbelow(10**12)}.partial"
         )  # other machines may write too
@@ -108,10 +112,10 @@ def _lock(stream: BinaryIO) -> None:
         fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
-def _remove_abandoned(target: Path) -> None:
-    """What killed runs left of this output."""
-    pattern = re.compile(rf"\.{re.escape(target.name)}\.\d+\.partial")
-    for partial in (x for x in target.parent.glob(".*.partial") if pattern.fullmatch(x.name)):
+def remove_abandoned(folder: Path, names: str) -> None:
+    """What killed runs left of the outputs whose names match a regular expression."""
+    pattern = re.compile(rf"\.{names}\.\d+\.partial")
+    for partial in (x for x in folder.glob(".*.partial") if pattern.fullmatch(x.name)):
         with suppress(OSError):
             if not (status := partial.stat()).st_size and time.time() - status.st_mtime < _SECONDS_TO_LOCK:
                 continue

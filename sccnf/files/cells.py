@@ -29,7 +29,7 @@ def as_text(value: object) -> str:
     if isinstance(value, float | np.floating):
         return "" if np.isnan(value) else str(int(value)) if value.is_integer() else repr(float(value))
     value = value.decode(errors="replace") if isinstance(value, bytes) else value
-    return "" if value is None else unicodedata.normalize("NFC", str(value).strip())
+    return "" if value is None else unicodedata.normalize("NFC", str(value).strip()).encode(errors="replace").decode()
 
 
 def to_labels(cells: Sequence[object] | Array) -> Cells:

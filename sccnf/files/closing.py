@@ -14,6 +14,7 @@ _TAIL = 64  # rows
 _SUMMARY = re.compile(r"((grand|overall|column) )?(totals?|sum|mean|average|avg|median)\W*(\(.*\))?", re.IGNORECASE)
 # These are also plausible ids, so they count only under a summary.
 _STATISTIC = re.compile(r"(sd|se|sem|st(d|andard)?\W*(dev\w*|err\w*)?|%?cv|var\w*|min\w*|max\w*|n|count)\W*", re.I)
+_MIDDLE = re.compile(r"mean|average|median", re.IGNORECASE)
 _NOTE = re.compile(r"\W*[^\W\d].*[:\s].*", re.DOTALL)
 
 
@@ -44,6 +45,8 @@ def without_closing_rows(
         if (ids and ids[k] not in ("", label)) or any(label in row for row in rows[:k]):
             break
         stands_apart = faults[k] is not None or lines[k] - lines[k - 1] > lines[1] - lines[0]
+        if end == len(tail) and not stands_apart and _MIDDLE.fullmatch(label) and _are_words(rows[:k]):
+            break  # as in "low, high, average"
         if _SUMMARY.fullmatch(label) or (_is_note(rows[k]) and stands_apart):
             end = k
         elif not may_close(rows[k]):
@@ -57,6 +60,10 @@ def without_closing_rows(
 
 def _label(cells: Sequence[str]) -> str:
     return next(filter(None, cells), "")
+
+
+def _are_words(rows: Sequence[Sequence[str]]) -> bool:
+    return all(re.fullmatch(r"[^\W\d]{2}\D*", _label(cells)) for cells in rows)
 
 
 def _is_note(cells: Sequence[str]) -> bool:

@@ -70,7 +70,9 @@ class Columns:
 
     def _check_layout(self, used: set[int]) -> None:
         rows, axes = self._rows, self._schema.axes
-        if self._by_line and (self._lists or not self._by_line.intersection(self._schema.required)):
+        if self._by_line and (
+            self._lists or not self._by_line.intersection(self._schema.required + self._schema.expected)
+        ):
             name = min(self._by_line)
             form = "holds lists in it" if self._lists else f"names its columns `{name}[0]`, ..."
             raise SccnfError(f"{rows.place}: `{name}` is an array, so a wide table {form}")
@@ -79,7 +81,10 @@ class Columns:
             raise SccnfError(f"{rows.place}: the lists in `{rows.headings[k]}` do not have the axes of the model's")
 
     def _batches(self) -> Iterator[pa.Table]:
-        batches = without_closing_rows(self._rows.batches(self._chosen), self._id, self._describe)
+        batches = self._rows.batches(self._chosen)
+        batches = (
+            filter(len, batches) if self._rows.is_typed else without_closing_rows(batches, self._id, self._describe)
+        )
         for first in islice(batches, 1):
             if self._is_units(first[:1]):
                 self._warn(f"{self._describe(first['line'][0].as_py())}: skipped a row of units")
@@ -143,7 +148,9 @@ class Columns:
                 differs = (is_given & (values != arrays[name][:, None])).reshape(*chosen.shape, -1).any(2)
                 for k in np.flatnonzero(differs.any(1)):
                     where = self._where(piece, chosen[k, differs[k].argmax()])
-                    faults.setdefault(int(rows[k]), f"{where}: {name} changes within one data set")
+                    faults.setdefault(
+                        int(rows[k]), f"{where}: {name} changes within one data set, but the model has one value for it"
+                    )
             blocks.append(Block(rows, arrays, censored))
         return Table(ids, blocks, faults, by_line=self._by_line)
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -14,8 +15,8 @@ from sccnf.files.arrays import read_numpy, stored_arrays
 from sccnf.files.delimited import read_text
 from sccnf.files.headings import check_columns
 from sccnf.files.objects import from_arrays, from_objects
-from sccnf.files.paths import readable, split_sheet
-from sccnf.files.table import UNLIMITED, Headings, Schema, Table
+from sccnf.files.paths import readable, rereadable, split_sheet
+from sccnf.files.table import Headings, Schema, Table
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -35,16 +36,12 @@ def read_pieces(data: Data, schema: Schema, size: int, columns: Headings | None 
     """
     schema, is_empty = replace(schema, columns=columns or {}), True
     check_columns(schema)
-    for table in _read(data, schema, size):
-        is_empty = False
-        yield table
+    with rereadable(data) if isinstance(data, str | Path) else nullcontext(data) as source:
+        for table in _read(source, schema, size):
+            is_empty = False
+            yield table
     if is_empty:
         raise SccnfError(f"{data if isinstance(data, str | Path) else 'the data'} holds no data sets")
-
-
-def read_table(data: Data, schema: Schema, columns: Headings | None = None) -> Table:
-    (table,) = read_pieces(data, schema, UNLIMITED, columns)
-    return table
 
 
 def read_constants(path: str | Path) -> dict[str, NDArray[np.float64]]:

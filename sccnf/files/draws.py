@@ -29,6 +29,8 @@ _ROW_GROUP = 2**22  # numbers
 
 def check_draws_format(path: str | Path | None) -> None:
     check_format(path, "draws", ".npz", ".parquet", ".nc", text=False)
+    if path is not None and Path(path).suffix.lower() != ".parquet" and is_stream(path):
+        raise SccnfError(f"cannot write {path}: this format needs a file, not a pipe or a device")
 
 
 @contextmanager
@@ -39,8 +41,6 @@ def writing_draws(path: str | Path, layout: Layout) -> Iterator[Write]:
     """
     check_draws_format(path)
     suffix, written = Path(path).suffix.lower(), 0
-    if suffix != ".parquet" and is_stream(path):
-        raise SccnfError(f"cannot write {path}: this format needs a file, not a pipe or a device")
     with replacing(path) as stream, ExitStack() as stack:
         if suffix == ".npz":
             add = stack.enter_context(_npz(stream, layout, Path(path).resolve().parent))

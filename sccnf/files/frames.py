@@ -41,7 +41,7 @@ def parquet_rows(path: Path) -> Rows:
                 yield as_batch({k: cells[k] for k in chosen}, lines)
 
     headings = [*map(as_text, names), *(as_text(index["name"]) for index in ranges)]
-    return Rows(str(path), headings, batches, "row {}".format, depths=depths)
+    return Rows(str(path), headings, batches, "row {}".format, depths=depths, is_typed=True)
 
 
 def frame_rows(frame: Any) -> Rows:
@@ -77,7 +77,9 @@ def frame_rows(frame: Any) -> Rows:
             part = frame.iloc[start : start + step]
             yield as_batch({k: column(part, k) for k in chosen}, np.arange(start, start + len(part)))
 
-    return Rows("the DataFrame", headings, batches, lambda line: f"row {frame.index[line]}", depths=depths)
+    return Rows(
+        "the DataFrame", headings, batches, lambda line: f"row {frame.index[line]}", depths=depths, is_typed=True
+    )
 
 
 @contextmanager

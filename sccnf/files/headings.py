@@ -71,7 +71,10 @@ def filled_shape(name: str, indexed: Mapping[Index, int], schema: Schema, place:
     """The shape that a name's columns fill in one row."""
     counts = {len(index) for index in indexed}
     if len(counts) > 1 or not counts <= {schema.axes[name], schema.axes[name] - 1}:
-        raise SccnfError(f"{place}: `{name}` has {schema.axes[name]} axes in the model, which its columns do not fit")
+        raise SccnfError(
+            f"{place}: `{name}` has {schema.axes[name]} axes in the model, which its columns do not fit"
+            + "; does its statement use a whole array where one element is meant?" * (schema.axes[name] > 1)
+        )
     shape = tuple(max(axis) + 1 for axis in zip(*indexed, strict=True))
     if math.prod(shape) != len(indexed):
         searched = (np.unravel_index(k, shape) for k in range(len(indexed) + 1))

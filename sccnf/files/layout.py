@@ -22,11 +22,12 @@ class Axis:
 
 @dataclass(frozen=True)
 class Layout:
-    """``axes`` has every latent, report and observed name that will be written, with its axes in one draw."""
+    """``axes`` has every name that will be written, with its axes in one draw. Data are ``inputs`` or else observed."""
 
     sets: int
     draws: int
     axes: Mapping[str, Sequence[Axis]]
+    inputs: Collection[str] = ()
 
     def stored_name(self, name: str, reserved: Collection[str]) -> str:
         """A name of the model that the format needs for itself gets an underscore."""

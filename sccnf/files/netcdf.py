@@ -46,7 +46,9 @@ class _Groups:
         rows, ids = slice(self._start, self._start + len(piece.ids)), self._unique(piece.ids)
         self._add("posterior", piece.draws, rows, ids, has_draws=True)
         self._add("posterior_predictive", piece.predictive, rows, ids, has_draws=True)
-        self._add("observed_data", piece.observed, rows, ids, has_draws=False)
+        for title, is_input in (("observed_data", False), ("constant_data", True)):
+            data = {name: x for name, x in piece.observed.items() if (name in self._layout.inputs) == is_input}
+            self._add(title, data, rows, ids, has_draws=False)
         self._add("sample_stats", piece.checks, rows, ids, has_draws=False)
         self._start = rows.stop
 

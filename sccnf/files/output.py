@@ -124,9 +124,11 @@ def write_arrays(
 
 
 def element_columns(name: str, array: Array, axes: Sequence[Sequence[object]]) -> dict[str, Array]:
-    """A column for each element of an array shaped (rows, ...)."""
+    """A column for each element of an array shaped (rows, *axes, ...)."""
     names = [element_name(name, index) for index in product(*axes)]
-    return dict(zip(names, array.reshape(len(array), len(names)).T, strict=True))
+    return dict(
+        zip(names, array.reshape(len(array), len(names), *array.shape[1 + len(axes) :]).swapaxes(0, 1), strict=True)
+    )
 
 
 def _write_npz(path: str | Path, arrays: Mapping[str, Array]) -> None:

@@ -25,6 +25,7 @@ class Rows:
         batches: The chosen columns from the first row on, as `as_batch` makes them.
         where: Names a row for a message, given its `line`.
         depths: For each column of lists, how deeply they nest.
+        is_typed: It comes from a program, so it has no closing rows.
     """
 
     place: str
@@ -33,6 +34,7 @@ class Rows:
     where: Callable[[int], str]
     separator: str = ","
     depths: Mapping[int, int] = field(default_factory=dict)
+    is_typed: bool = False
 
 
 def as_batch(cells: Mapping[int, pa.Array], lines: Array, faults: Mapping[int, str] | None = None) -> pa.Table:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,7 +29,18 @@ class Saved:
     tensors: Mapping[str, Tensor]
 
 
+def check_replaceable(path: str | Path | None) -> None:
+    """Under a name that does not say `.sccnf`, only another saved file may be written over."""
+    if path is not None and "sccnf" not in "".join(Path(path).suffixes).lower() and os.path.isfile(path):
+        try:
+            if os.path.getsize(path):
+                read_saved(path)
+        except SccnfError as error:
+            raise SccnfError(f"cannot write {path}: that is another kind of file; name a .sccnf file") from error
+
+
 def write_saved(path: str | Path, saved: Saved) -> None:
+    check_replaceable(path)
     tensors = {
         name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
         for name, tensor in saved.tensors.items()

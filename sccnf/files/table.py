@@ -1,6 +1,7 @@
 """Data sets as named arrays, whatever file they came from."""
 
 import sys
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sccnf.errors import SccnfError
+from sccnf.errors import SccnfError, SccnfWarning
 
 Array = NDArray[Any]
 Headings = Mapping[str, str | Sequence[str]]  # for a name of the model, or `id`, what the user's table calls it
@@ -26,6 +27,7 @@ class Schema:
         taken: The model's other names. A column spelled exactly so is never taken for another in other case.
         expected: Observations that are not required here, but still mark a table's header.
         columns: The table's own headings, where they are not the model's names.
+        informed, uninformed: The latents that some observation depends on, and the others.
     """
 
     axes: Mapping[str, int]
@@ -34,10 +36,18 @@ class Schema:
     taken: frozenset[str] = frozenset()
     expected: tuple[str, ...] = ()
     columns: Headings = field(default_factory=dict)
+    informed: frozenset[str] = frozenset()
+    uninformed: frozenset[str] = frozenset()
 
     def match(self, given: Iterable[str], place: object) -> dict[str, str]:
         """The model's name for each given one that it uses, and `id` for the id. Exact letter case wins."""
         given, known = list(dict.fromkeys(given)), [*self.axes, "id"]
+        # Only a simulation comes with the values of other latents.
+        if (unread := self.uninformed.intersection(given)) and self.informed.isdisjoint(given):
+            message = (
+                f"{place} has `{min(unread)}`, which the model takes for a latent and ignores: is `observe` missing?"
+            )
+            warnings.warn(message, SccnfWarning, stacklevel=1)
         matched = {name: name for name in given if name in known}
         for name in (name for name in known if name not in matched and len(matched) < len(given)):
             similar = [x for x in given if x.casefold() == name.casefold() and x not in matched and x not in self.taken]

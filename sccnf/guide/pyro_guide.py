@@ -10,6 +10,7 @@ from torch import Tensor
 from sccnf.cnf.solve import SolverError
 from sccnf.errors import SccnfError
 from sccnf.files.data import Data
+from sccnf.files.table import Headings
 from sccnf.guide.flow import Context
 from sccnf.guide.named import in_own_units
 from sccnf.guide.posterior import Posterior, log_normal
@@ -28,8 +29,8 @@ class _Drawn(pyro.distributions.Delta):  # type: ignore[misc]
 class PyroGuide(Exported):
     """The sites' densities add up to log q(latents | data), or with augmenting dimensions a to log q(z, a) / r(a)."""
 
-    def __init__(self, posterior: Posterior, binder: Binder, data: "Data | None" = None) -> None:
-        super().__init__(binder, data)
+    def __init__(self, posterior: Posterior, binder: Binder, data: "Data | None", columns: Headings | None) -> None:
+        super().__init__(binder, data, columns)
         self._posterior = posterior
         self._latest: tuple[object, Context] | None = None
 

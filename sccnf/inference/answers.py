@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sccnf.compiler.program import element_name
 from sccnf.errors import SccnfError
+from sccnf.files.output import element_columns
 from sccnf.files.table import Array
 from sccnf.inference.shapes import Shapes
-from sccnf.inference.shelf import pack, unpack
+from sccnf.inference.shelf import MOST_IN_MEMORY, pack, unpack
 from sccnf.runtime.binding import DataSets
 from sccnf.runtime.extents import Labels
 
 STATISTICS = ("mean", "sd", "q5", "q50", "q95")
 _LEVELS = (0.05, 0.5, 0.95)
 _NUMBERS = ("ess", "k_hat", "log_evidence", "atypical")
-_PARTS = ("estimates", "draws", "predictive", "observed")
-_MOST_NUMBERS = 2**30  # which is 8 GiB
+_PARTS = ("estimates", "draws", "predictive", "data")
 
 
 def summarise(values: Tensor, shares: Tensor) -> Tensor:
@@ -43,6 +41,11 @@ def summarise(values: Tensor, shares: Tensor) -> Tensor:
     return torch.cat([median + mean, variance.sqrt(), quantiles], -1)
 
 
+def bytes_for_each(shapes: Shapes, draws: int, predictive: bool) -> int:
+    predicted = shapes.elements(shapes.observed) * draws * predictive
+    return 8 * (shapes.elements(shapes.results) * (len(STATISTICS) + draws) + predicted)
+
+
 @dataclass
 class Answers:
     """``is_searched`` says that an audit found a lost mode, and so every data set here was searched."""
@@ -54,18 +57,18 @@ class Answers:
     estimates: dict[str, Array]
     draws: dict[str, Array]
     predictive: dict[str, Array]
-    observed: dict[str, Array]
+    data: dict[str, Array]
     kept_draws: int
     is_searched: bool = False
 
     @classmethod
     def blank(cls, shapes: Shapes, table: DataSets, draws: int, predictive: bool) -> "Answers":
         """With only the invalid data sets filled in."""
-        rows, drawn = len(table.ids), [*shapes.results, *shapes.observed * predictive]
-        if (count := rows * (draws + len(STATISTICS)) * shapes.elements(drawn)) > _MOST_NUMBERS:
+        rows = len(table.ids)
+        if (size := rows * bytes_for_each(shapes, draws, predictive)) > MOST_IN_MEMORY:
             raise SccnfError(
-                f"the results of {rows:,} data sets would take {count * 8 / 2**30:.0f} GiB, past the limit of 8: "
-                "give groups the same labels in every data set" + ", or do without draws" * bool(draws)
+                f"the results of {rows:,} data sets would take {size / 2**30:.0f} GiB, past the limit of 8: "
+                "answer data sets with other sizes or labels apart" + ", or do without draws" * bool(draws)
             )
 
         def arrays(names: Sequence[str], before: tuple[int, ...] = (), after: tuple[int, ...] = ()) -> dict[str, Array]:
@@ -82,7 +85,7 @@ class Answers:
             estimates=arrays(shapes.results, after=(len(STATISTICS),)),
             draws=arrays(shapes.results if draws else (), (draws,)),
             predictive=arrays(shapes.observed if predictive else (), (draws,)),
-            observed=arrays(shapes.observed if draws else ()),
+            data=arrays(shapes.data if draws else ()),
             kept_draws=draws,
         )
 
@@ -107,9 +110,9 @@ class Answers:
 
     def withhold(self, rows: Array, reasons: Sequence[str]) -> None:
         self.note(rows, verdict="unreliable")
-        self._explain(rows, reasons)
+        self.explain(rows, reasons)
 
-    def _explain(self, rows: Array, reasons: Sequence[str]) -> None:
+    def explain(self, rows: Array, reasons: Sequence[str]) -> None:
         noted = zip(reasons, self.text["reason"][rows], strict=True)
         self.note(rows, reason=["; ".join(filter(None, pair)) for pair in noted])
 
@@ -125,7 +128,7 @@ class Answers:
             estimates = summarise(flat, shares).view(len(rows), *shape, -1)
             self.estimates[name][np.ix_(rows, *places)] = estimates.cpu().numpy()
             undefined = rows[~estimates.flatten(1).isfinite().all(1).cpu().numpy()]
-            self._explain(undefined, [f"{name} reads a blank, or is not finite for some draws"] * len(undefined))
+            self.explain(undefined, [f"{name} reads a blank, or is not finite for some draws"] * len(undefined))
             if chosen is not None:
                 draws = flat.take_along_dim(chosen[None], 1).permute(2, 1, 0).reshape(len(rows), -1, *shape)
                 self.draws[name][np.ix_(rows, np.arange(len(chosen)), *places)] = draws.cpu().numpy()
@@ -136,7 +139,7 @@ class Answers:
         columns = {"id": np.array(self.ids, object), **self.text, **self.numbers}
         columns["atypical"] = np.ma.array(atypical == 1, mask=np.isnan(atypical))
         for name, estimates in self.estimates.items():
-            elements = [element_name(name, index) for index in product(*(x.ticks for x in self.shapes.axes[name]))]
-            names = [f"{element}.{statistic}" for element in elements for statistic in STATISTICS]
-            columns |= zip(names, estimates.reshape(len(estimates), len(names)).T, strict=True)
+            by_element = element_columns(name, estimates, [axis.ticks for axis in self.shapes.axes[name]])
+            for element, values in by_element.items():
+                columns |= {f"{element}.{statistic}": x for statistic, x in zip(STATISTICS, values.T, strict=True)}
         return columns

@@ -14,7 +14,7 @@ from sccnf.inference.answers import STATISTICS, Answers
 if TYPE_CHECKING:
     import pandas as pd
 
-_MOST_ROWS, _MOST_ESTIMATES, _MOST_COLUMNS, _MOST_FAILURES = 10, 40, 6, 3
+_MOST_ROWS, _MOST_ESTIMATES, _MOST_NAMES, _MOST_FAILURES = 10, 40, 3, 3
 _FAILED = ("unreliable", "invalid")
 
 
@@ -71,12 +71,14 @@ def as_html(head: "pd.DataFrame", sets: int) -> str:
 
 
 def _shortened(head: "pd.DataFrame", sets: int) -> "tuple[str, pd.DataFrame | None]":
-    """One data set gets a row for each estimate; more get a row each, with their first few means."""
+    """One data set gets a row for each estimate; more get a row each, with their first few estimates."""
     import pandas as pd
 
     names = [column.removesuffix(".mean") for column in head.columns if column.endswith(".mean")]
     if sets > 1:
-        shown = head[["id", "verdict", "method", "ess", *(f"{x}.mean" for x in names[:_MOST_COLUMNS])]][:_MOST_ROWS]
+        estimates = [f"{name}.{statistic}" for name in names[:_MOST_NAMES] for statistic in ("mean", "sd")]
+        shown = head[["id", "verdict", "atypical", *estimates]][:_MOST_ROWS].astype({"atypical": object})
+        shown["atypical"] = shown["atypical"].map({True: "yes"}).fillna("")
         return f"showing {len(shown)} of {sets:,} rows and {shown.shape[1]} of {head.shape[1]} columns", shown
     row = head.iloc[0]
     if row["verdict"] in _FAILED:
@@ -84,5 +86,5 @@ def _shortened(head: "pd.DataFrame", sets: int) -> "tuple[str, pd.DataFrame | No
     digits = {"ess": 0, "k_hat": 2, "log_evidence": 2}
     checks = [f"{name} {row[name]:.{places}f}" for name, places in digits.items() if pd.notna(row[name])]
     heading = ", ".join([f"{row['verdict']} by {row['method']}", *checks, *filter(None, [row["reason"]])])
-    estimates = [[row[f"{name}.{x}"] for x in STATISTICS] for name in names]
-    return heading, pd.DataFrame(estimates, index=names, columns=list(STATISTICS))
+    rows = [[row[f"{name}.{x}"] for x in STATISTICS] for name in names]
+    return heading, pd.DataFrame(rows, index=names, columns=list(STATISTICS))

@@ -17,29 +17,13 @@ from tqdm import tqdm
 
 from sccnf.errors import SccnfError, SccnfWarning
 from sccnf.inference import worker
-from sccnf.inference.answers import STATISTICS, Answers
+from sccnf.inference.answers import Answers, bytes_for_each
 from sccnf.inference.crew import Worker, WorkerLostError, one_thread_each
 from sccnf.inference.run import Answerer, Share, audit_size
-from sccnf.inference.shelf import Shelf
+from sccnf.inference.shelf import Shelf, fingerprint
 from sccnf.inference.spool import Spool
 from sccnf.progress import progress_bar
 from sccnf.team import current_team
-
-_PARCEL_FORMAT = 1
-
-
-def fingerprint(*facts: object) -> str:
-    """Names the parcels of a run, so that only the very same run takes them up."""
-    return hashlib.sha256(repr((_PARCEL_FORMAT, *facts)).encode()).hexdigest()[:24]
-
-
-def refuse_other_runs(shelf: Shelf, kind: str, own: str) -> None:
-    runs = {name.split("-")[1] for name in shelf.names() if name.startswith(f"{kind}-")}
-    if runs and own not in runs:
-        raise SccnfError(
-            f"cannot resume from {shelf.folder}: that run had another model, guide, table or options. "
-            "Repeat its command, or leave out --resume to start again"
-        )
 
 
 class Job:
@@ -58,7 +42,7 @@ class Job:
     def finish(self, resume: bool, progress: bool) -> list[str]:
         """The names of the answers on the shelf, in the order of the table."""
         if resume:
-            refuse_other_runs(self._shelf, "answers", self._run)
+            self._shelf.refuse_other_runs("answers", self._run)
         team, counts = self._team, self._spool.counts
         held, waiting = self._take_stock()
         self._check_room(sum(counts[k] for k in waiting))
@@ -98,9 +82,8 @@ class Job:
 
     def _check_room(self, sets: int) -> None:
         shapes, request = self._answerer.shapes, self._answerer.request
-        numbers = shapes.elements(shapes.results) * (len(STATISTICS) + request.kept_draws)
-        numbers += shapes.elements(shapes.observed) * request.kept_draws * request.predictive
-        self._shelf.check_room(8 * sets * numbers, ", or do without draws" * request.keep_draws)
+        size = sets * bytes_for_each(shapes, request.kept_draws, request.predictive)
+        self._shelf.check_room(size, ", or do without draws" * request.keep_draws)
 
     def _work_off(self, indices: Sequence[int], helpers: int, bar: "tqdm[Any]") -> None:
         queue = deque(indices)

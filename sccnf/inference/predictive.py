@@ -11,9 +11,9 @@ from sccnf.runtime.pieces import sets_at_once, slices
 from sccnf.runtime.simulation import simulate_given
 
 
-def add_observed(answers: Answers, instance: Instance, group: Group) -> None:
+def add_data(answers: Answers, instance: Instance, group: Group) -> None:
     data, numbering = group.data.cpu().numpy(), instance.graph.data
-    for name, kept in answers.observed.items():
+    for name, kept in answers.data.items():
         variable = instance.program.variables[name]
         flat = np.full((len(group.rows), variable.size), np.nan)
         for site in (site for site in numbering.sites if site.name == name):

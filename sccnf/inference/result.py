@@ -3,6 +3,7 @@
 import io
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sccnf.errors import SccnfError
+from sccnf.files.atomic import check_outputs
 from sccnf.files.layout import Layout
 from sccnf.files.output import writing_table
 from sccnf.files.table import Array
@@ -18,6 +20,7 @@ from sccnf.inference.answers import Answers
 from sccnf.inference.run import Request
 from sccnf.inference.shapes import Shapes
 from sccnf.inference.shelf import Shelf
+from sccnf.team import current_team
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -25,10 +28,22 @@ if TYPE_CHECKING:
 _CHECKS = ("verdict", "method", "ess", "k_hat", "log_evidence")
 
 
+@dataclass(frozen=True)
+class Origin:
+    """The ``files`` that a result must not be written over, and the ``guides`` on the shelf that are its own."""
+
+    files: list[str] = field(default_factory=list)
+    guides: list[str] = field(default_factory=list)
+
+
 class Result:
     """A data set that is `unreliable` or `invalid` has NaN for every estimate."""
 
-    def __init__(self, shelf: Shelf, names: Sequence[str], sets: int, shapes: Shapes, request: Request) -> None:
+    def __init__(
+        self, shelf: Shelf, names: Sequence[str], sets: int, shapes: Shapes, request: Request, origin: Origin
+    ) -> None:
+        """``names`` are those of the answers on the shelf."""
+        self._origin = origin
         self._shelf, self._names, self._sets, self._shapes, self._request = shelf, names, sets, shapes, request
 
     @cached_property
@@ -50,6 +65,11 @@ class Result:
         return self._whole("predictive")
 
     @property
+    def labels(self) -> Mapping[str, tuple[str, ...]]:
+        """For each size that counts groups, their labels along that axis of ``draws``."""
+        return self._shapes.labels
+
+    @property
     def verdicts(self) -> dict[str, int]:
         """How many data sets got each verdict."""
         return dict(sorted(self.tally.verdicts.items()))
@@ -60,6 +80,7 @@ class Result:
 
     def save(self, path: str | Path | None) -> None:
         """Write the summary as CSV, TSV or Parquet; with ``None``, to standard output."""
+        check_outputs([path], self._origin.files)
         with writing_table(path) as write:
             for piece in self._pieces("estimates"):
                 write(piece.columns())
@@ -69,10 +90,12 @@ class Result:
         from sccnf.files.draws import writing_draws
 
         self._need_draws()
-        with writing_draws(path, Layout(self._sets, self._request.kept_draws, self._shapes.axes)) as write:
-            for piece in self._pieces("draws", "predictive", "observed"):
+        check_outputs([path], self._origin.files)
+        inputs = set(self._shapes.data) - set(self._shapes.observed)
+        with writing_draws(path, Layout(self._sets, self._request.kept_draws, self._shapes.axes, inputs)) as write:
+            for piece in self._pieces("draws", "predictive", "data"):
                 checks = {name: x for name, x in (piece.text | piece.numbers).items() if name in _CHECKS}
-                write(piece.ids, piece.draws, piece.predictive, piece.observed, checks)
+                write(piece.ids, piece.draws, piece.predictive, piece.data, checks)
 
     def to_arviz(self) -> Any:
         """What the installed ArviZ makes of the netCDF file: one chain, and a dimension `id` for the data sets."""
@@ -85,8 +108,10 @@ class Result:
             return arviz.from_netcdf(io.BytesIO(path.read_bytes()), engine="h5netcdf")
 
     def discard(self) -> None:
-        """Delete the checkpoint, once all that is wanted has been read or saved."""
-        self._shelf.clear()
+        """Delete this run's checkpoint, once all that is wanted has been read or saved."""
+        current_team().wait()  # another member may still be reading the same folder
+        self._shelf.remove([*self._names, *self._origin.guides])
+        self._shelf.close()
         self._names = ()
 
     def __repr__(self) -> str:

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import numpy as np
 import torch
@@ -18,17 +18,19 @@ from sccnf.inference.edges import cut_short, impossible_because
 from sccnf.inference.importance import FlowProposal, batch_size, first_draws
 from sccnf.inference.ladder import IMPOSSIBLE, Ladder, Outcome
 from sccnf.inference.noise import Noise, keys_of
-from sccnf.inference.predictive import add_observed, add_predictive
+from sccnf.inference.predictive import add_data, add_predictive
 from sccnf.inference.shapes import Shapes
 from sccnf.inference.target import Target
 from sccnf.inference.weights import resample, weigh
 from sccnf.runtime.binding import DataSets, Group
+from sccnf.runtime.instance import Instance
 from sccnf.runtime.padding import merge_by_padding
 from sccnf.runtime.pieces import columns, sets_at_once, slices
 from sccnf.runtime.samples import restricted
 
 _FEWEST_AUDITED, _AUDITED_SHARE = 64, 0.002
 _HIGHEST_ESS = 1_000_000
+_ONLY_THE_PRIOR = "there is no observation, so this is the prior"
 _NOT_FINITE = "the flow's draws are not finite: these data are far from all that it was trained on"
 
 
@@ -44,10 +46,12 @@ class Request:
         check_seed(self.seed)
         if not 2 <= self.ess <= _HIGHEST_ESS or self.ess != int(self.ess):
             raise SccnfError(f"ess must be a whole number between 2 and {_HIGHEST_ESS:,}, not {self.ess}")
+        if self.keep_draws not in (True, False):
+            raise SccnfError("`draws` is True or False: `ess` sets their number")
         if self.predictive and not self.keep_draws:
             raise SccnfError("predictions are made from the draws, so they need draws=True")
-        for name, kind in self.__annotations__.items():  # NumPy's scalars do not suit JSON
-            object.__setattr__(self, name, kind(getattr(self, name)))
+        for field in fields(self):  # NumPy's scalars do not suit JSON
+            object.__setattr__(self, field.name, (bool if field.type is bool else int)(getattr(self, field.name)))
 
     @property
     def kept_draws(self) -> int:
@@ -80,6 +84,8 @@ class Answerer:
         answers = Answers.blank(self.shapes, table, request.kept_draws, request.predictive)
         for group in table.groups:
             answers.note(group.rows, reason=_outside_training(group, self.trained.sizes))
+            unobserved = group.rows[_observes_nothing(runtime.at(group.extent), group.data).cpu().numpy()]
+            answers.explain(unobserved, [_ONLY_THE_PRIOR] * len(unobserved))
         advance(len(table.faults))
         seed = zlib.crc32(f"{request.seed} piece {share.index}".encode())
         valid = np.setdiff1d(np.arange(len(table.ids)), list(table.faults))
@@ -90,7 +96,7 @@ class Answerer:
             answers.is_searched = share.search_all or ladder.found_lost_mass
             self._answer_rows(answers, table, rest, ladder, answers.is_searched, advance)
             for group in table.groups if request.keep_draws else ():
-                add_observed(answers, runtime.at(group.extent), group)
+                add_data(answers, runtime.at(group.extent), group)
                 if request.predictive:
                     add_predictive(answers, runtime.at(group.extent), group)
         return answers
@@ -121,6 +127,12 @@ class Answerer:
                 rows, values = group.rows[part], group.data[:, part].contiguous()
                 context = posterior.condition(posterior.prepare(group.extent, values))
                 yield group, rows, Target(posterior, context, values, keys_of([table.ids[k] for k in rows], device))
+
+
+def _observes_nothing(instance: Instance, data: Tensor) -> Tensor:
+    numbering = instance.graph.data
+    observed = [data[numbering.slices[site]] for site in numbering.sites if site.role == "observed"]
+    return torch.cat([data[:0], *observed]).isnan().all(0)
 
 
 def _outside_training(group: Group, trained: Mapping[str, tuple[int, int]]) -> str:

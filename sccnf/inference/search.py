@@ -24,7 +24,8 @@ _FREE_CLIMBS, _LITTLE_WORK = 96, 2000  # so small a batch costs no more than a s
 _ITERATIONS = 30
 _FAINT_PRIOR = 1e-10
 _LONELY_SHARE = 0.04
-_PATH_STEPS, _SHALLOW_VALLEY = 8, 0.5  # in nats
+_NEAR_STEPS, _FAR_STEPS, _GOLDEN = (2, 4, 10), 7, (math.sqrt(5) - 1) / 2
+_SHALLOW_VALLEY = 0.5  # nats
 _MOST_WORK = 1e9  # for one data set in one round
 
 _MOST_SCANS, _SCAN_STARTS, _SCAN_CANDIDATES, _SCAN_ITERATIONS, _SCAN_CLIMBS = 6, 12_000, 8, 3, 192
@@ -77,14 +78,18 @@ def _without_stragglers(target: Target, modes: Modes) -> Modes:
     The way between them may be straight in the latents or, as a funnel is, in their non-centred form.
     """
     is_joined = torch.zeros_like(modes.log_prob, dtype=torch.bool)
+    # A narrow mode falls off within a few widths. The other steps are uneven, since modes may be periodic.
+    widths = ((modes.centre - modes.centre[:, :1]).square() / modes.variances).sum(0).rsqrt()
+    steps: list[Tensor | float] = [0.0, 1.0, *(1 - (x * widths).clamp(max=0.5) for x in _NEAR_STEPS)]
+    steps += [k * _GOLDEN % 1 for k in range(1, _FAR_STEPS + 1)]
     for chart in [None, *[NonCentred()] * is_hierarchical(target.instance)] if len(is_joined) > 1 else ():
         x = modes.centre if chart is None else chart.from_latents(modes.centre, target)[0]
         heights = []
-        for step in range(_PATH_STEPS + 1):
-            u = torch.lerp(x[:, :1], x, step / _PATH_STEPS)
+        for step in steps:
+            u = torch.lerp(x[:, :1], x, step)
             u = u if chart is None else chart.to_latents(u, target)
             heights.append(target.log_joint(u) + (0 if chart is None else chart.from_latents(u, target)[1]))
-        is_joined |= torch.stack(heights).amin(0) > torch.minimum(heights[0], heights[-1]) - _SHALLOW_VALLEY
+        is_joined |= torch.stack(heights).amin(0) > torch.minimum(*heights[:2]) - _SHALLOW_VALLEY
     is_joined[0] = False
     return replace(modes, log_prob=modes.log_prob.masked_fill(is_joined, -math.inf)).heaviest_first()
 

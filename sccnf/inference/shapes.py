@@ -13,42 +13,50 @@ from sccnf.compiler.sizes import largest_shape
 from sccnf.files.layout import Axis
 from sccnf.files.table import Array
 from sccnf.runtime.binding import Binder, Group
-from sccnf.runtime.extents import Labels
+from sccnf.runtime.extents import Labels, in_order
 
 
 @dataclass(frozen=True)
 class Shapes:
-    """``axes`` has those of the ``results``, then those of the observed arrays."""
+    """``axes`` has those of the ``results``, then those of the ``observed`` arrays and the other inputs."""
 
     results: Sequence[str]
+    observed: Sequence[str]
     axes: Mapping[str, Sequence[Axis]]
 
     @classmethod
     def of(cls, binder: Binder, groups: Iterable[Group]) -> "Shapes":
-        example, labels, longest = binder.runtime.example, dict[str, dict[str, None]](), dict[str, Shape]()
-        names = [*example.results, *(name for name, roles in example.roles.items() if "observed" in roles)]
+        example, labels, longest = binder.runtime.example, dict[str, set[str]](), dict[str, Shape]()
+        observed = [name for name, roles in example.roles.items() if "observed" in roles]
+        names = [*example.results, *observed, *(name for name, roles in example.roles.items() if roles == {"input"})]
         for group in groups:
             variables = binder.runtime.at(group.extent).program.variables
             longest = {name: largest_shape([longest.get(name, ()), variables[name].shape]) for name in names}
             for size, own in group.labels.items():
-                labels.setdefault(size, {}).update(dict.fromkeys(own))
+                labels.setdefault(size, set()).update(own)
         sizes = {(x.name, x.axis): x.size for x in binder.lengths if (x.factor, x.offset) == (1, 0)}
 
         def axis(size: str | None, length: int) -> Axis:
-            return Axis(tuple(labels[size]) if size in labels else length, size)
+            return Axis(in_order(labels[size]) if size in labels else length, size)
 
         shapes = longest or {name: example.variables[name].shape for name in names}
         axes = {name: [axis(sizes.get((name, k)), n) for k, n in enumerate(shape)] for name, shape in shapes.items()}
-        return cls(example.results, axes)
+        return cls(example.results, observed, axes)
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> "Shapes":
         """The inverse of ``dataclasses.asdict``."""
-        return cls(saved["results"], {name: [Axis(**x) for x in axes] for name, axes in saved["axes"].items()})
+        axes = {name: [Axis(**x) for x in own] for name, own in saved["axes"].items()}
+        return cls(saved["results"], saved["observed"], axes)
 
     @property
-    def observed(self) -> list[str]:
+    def data(self) -> list[str]:
         return [name for name in self.axes if name not in self.results]
+
+    @property
+    def labels(self) -> dict[str, tuple[str, ...]]:
+        axes = (axis for own in self.axes.values() for axis in own)
+        return {x.size: tuple(x.labels) for x in axes if x.size is not None and not isinstance(x.labels, int)}
 
     def shape(self, name: str) -> Shape:
         return tuple(len(axis.ticks) for axis in self.axes[name])
@@ -66,6 +74,5 @@ class Shapes:
         ]
 
     @cached_property
-    def _numbers(self) -> dict[str | None, dict[object, int]]:
-        labelled = {x.size: x for axes in self.axes.values() for x in axes if not isinstance(x.labels, int)}
-        return {size: {label: k for k, label in enumerate(axis.ticks)} for size, axis in labelled.items()}
+    def _numbers(self) -> dict[str, dict[str, int]]:
+        return {size: {label: k for k, label in enumerate(own)} for size, own in self.labels.items()}

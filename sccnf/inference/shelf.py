@@ -3,8 +3,10 @@
 A *parcel* is the bytes of an npz file with a JSON header, and so carries its own checksums.
 """
 
+import hashlib
 import io
 import json
+import re
 import shutil
 import zipfile
 from collections.abc import Iterable, Mapping
@@ -15,11 +17,17 @@ from typing import Any
 import numpy as np
 
 from sccnf.errors import SccnfError
-from sccnf.files.atomic import blaming, replacing
+from sccnf.files.atomic import blaming, remove_abandoned, replacing
 from sccnf.files.table import Array
 
 _SUFFIX = ".sccnf-part"
-_MOST_IN_MEMORY = 8 * 2**30
+MOST_IN_MEMORY = 8 * 2**30
+_PARCEL_FORMAT = 1
+
+
+def fingerprint(*facts: object) -> str:
+    """Names the parcels of a run, so that only the very same run takes them up."""
+    return hashlib.sha256(repr((_PARCEL_FORMAT, *facts)).encode()).hexdigest()[:24]
 
 
 def pack(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> bytes:
@@ -60,7 +68,7 @@ class Shelf:
         if (path := self.path(name)) is None:
             self._kept[name] = parcel
             return
-        with replacing(path) as stream:
+        with replacing(path, tidy=False) as stream:
             stream.write(parcel)
 
     def find(self, name: str) -> bytes | Path:
@@ -72,10 +80,18 @@ class Shelf:
         except OSError as error:
             raise SccnfError(f"cannot read {self.path(name)}: {error.strerror}") from error
 
+    def refuse_other_runs(self, kind: str, own: str) -> None:
+        runs = {name.split("-")[1] for name in self.names() if name.startswith(f"{kind}-")}
+        if runs and own not in runs:
+            raise SccnfError(
+                f"cannot resume from {self.folder}: that run had another model, guide, table or options. "
+                "Repeat its command, or leave out --resume to start again"
+            )
+
     def check_room(self, size: int, advice: str) -> None:
         """Refuse at once what would fail only hours later."""
         need = f"the results would take {size / 2**30:.1f} GiB"
-        if self.folder is None and size > _MOST_IN_MEMORY:
+        if self.folder is None and size > MOST_IN_MEMORY:
             raise SccnfError(f"{need}, past the limit of 8 in memory: give a `checkpoint` folder{advice}")
         if self.folder is not None and size > (free := shutil.disk_usage(self.folder).free):
             raise SccnfError(f"{need}, but {self.folder} has only {free / 2**30:.1f} free: make room{advice}")
@@ -87,14 +103,13 @@ class Shelf:
                 path.unlink(missing_ok=True)
 
     def close(self) -> None:
-        """Remove the folder if nothing is left in it."""
+        """Remove what killed writers left, and the folder if that empties it."""
         if self.folder is not None:
+            remove_abandoned(self.folder, rf".*{re.escape(_SUFFIX)}")
             with suppress(OSError):
                 self.folder.rmdir()
 
     def clear(self) -> None:
-        """Files that are not ours stay."""
+        """The work of every run goes. Files that are not ours stay."""
         self.remove(self.names())
-        for partial in self.folder.glob(f".*{_SUFFIX}.*.partial") if self.folder else ():
-            partial.unlink(missing_ok=True)
         self.close()

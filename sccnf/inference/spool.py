@@ -5,17 +5,20 @@ The pieces depend on the data and the request alone, never on the file's format 
 """
 
 import hashlib
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
 import numpy as np
 import torch
 
 from sccnf.compiler.program import Extent
+from sccnf.errors import SccnfWarning
 from sccnf.files.data import Data
 from sccnf.files.table import Array, Headings
+from sccnf.inference.run import Request
 from sccnf.inference.shapes import Shapes
-from sccnf.inference.shelf import Shelf, pack, unpack
+from sccnf.inference.shelf import Shelf, fingerprint, pack, unpack
 from sccnf.progress import progress_bar
 from sccnf.runtime.binding import Binder, DataSets, Group
 from sccnf.runtime.pieces import slices
@@ -30,56 +33,71 @@ _GPU_FACTOR = 16
 class Spool:
     """``counts`` has each piece's number of data sets; ``digest`` stands for all their contents."""
 
-    def __init__(self, binder: Binder, shelf: Shelf) -> None:
-        self._binder, self._shelf, self._hash = binder, shelf, hashlib.sha256()
+    def __init__(self, binder: Binder, shelf: Shelf, request: Request) -> None:
+        self._binder, self._shelf, self._request, self._names = binder, shelf, request, list[str]()
+        self._hash = hashlib.sha256()
         self._factor = 1 if binder.runtime.device.type == "cpu" else _GPU_FACTOR
         self.counts: list[int] = []
         self.valid = 0
 
-    def read(self, data: Data, columns: Headings | None, ess: int, progress: bool) -> Shapes:
+    def read(self, data: Data, columns: Headings | None, progress: bool) -> Shapes:
         def groups() -> Iterator[Group]:
             with progress_bar("reading", progress, unit=" data sets", delay=2) as bar:
                 for table in self._binder.pieces(data, SETS_READ_AT_ONCE * self._factor, columns=columns):
-                    for part in slices(len(table.ids), self._piece_size(table, ess)):
+                    for part in slices(len(table.ids), self._piece_size(table)):
                         self._keep(take(table, np.arange(part.start, part.stop)))
+                    _warn_of_twins(table.ids, "ids")
                     bar.update(len(table.ids))
                     yield from table.groups
 
-        return Shapes.of(self._binder, groups())
+        shapes = Shapes.of(self._binder, groups())
+        for labels in shapes.labels.values():
+            _warn_of_twins(labels, "groups")
+        return shapes
 
     @property
     def digest(self) -> str:
         return self._hash.hexdigest()
 
     def parcel(self, index: int) -> bytes:
-        return self._shelf.read(self._name(index))
+        return self._shelf.read(self._names[index])
 
     def __iter__(self) -> Iterator[DataSets]:
         return (from_parcel(self.parcel(k), self._binder.runtime.device) for k in range(len(self.counts)))
 
     def clear(self) -> None:
-        self._shelf.remove(map(self._name, range(len(self.counts))))
-
-    def _name(self, index: int) -> str:
-        return f"data-{current_team().rank}-{index}"
+        self._shelf.remove(self._names)
 
     def _keep(self, table: DataSets) -> None:
         parcel = _to_parcel(table)
-        self._shelf.put(self._name(len(self.counts)), parcel)
         self._hash.update(parcel)
+        # Named by content, so that another run in this folder can never stand in for it.
+        self._names.append(f"data-{fingerprint(self.digest, self._request, current_team().rank)}")
+        self._shelf.put(self._names[-1], parcel)
         self.counts.append(len(table.ids))
         self.valid += sum(len(group.rows) for group in table.groups)
 
-    def _piece_size(self, table: DataSets, ess: int) -> int:
+    def _piece_size(self, table: DataSets) -> int:
         """A piece takes some seconds, which is all that a kill costs, and its draws fit in memory."""
         size = len(table.ids)
         for instance in (self._binder.runtime.at(group.extent) for group in table.groups):
             program = instance.program
-            drawn = ess * max(1, sum(program.variables[name].size for name in program.results))
+            drawn = self._request.ess * max(1, sum(program.variables[name].size for name in program.results))
+            drawn = max(drawn, self._request.ess * len(instance.graph.data) * self._request.predictive // 4)
             work = instance.work if program.has_density else len(instance.graph.data)
             most = min(max(_FEWEST_SETS, _WORK_IN_A_PIECE // max(1, work)), _DRAWN_IN_A_PIECE // drawn)
             size = min(size, max(1, most * self._factor))
         return size
+
+
+def _warn_of_twins(names: Sequence[str], what: str) -> None:
+    """A cell that someone typed again: `81` among `081`, or `tue` among `Tue`."""
+    first: dict[str, str] = {}
+    for name in names:
+        if (twin := first.setdefault(name.casefold().lstrip("0"), name)) != name:
+            message = f"the {what} `{twin}` and `{name}` are kept apart; if they are one, spell them alike"
+            warnings.warn(message, SccnfWarning, stacklevel=1)
+            return
 
 
 def _to_parcel(table: DataSets) -> bytes:

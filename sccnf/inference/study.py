@@ -1,5 +1,6 @@
 """From a user's table to its result, with a trained guide or with one that is trained on the way."""
 
+import os
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -10,10 +11,10 @@ from sccnf.guide import training
 from sccnf.guide.settings import Settings
 from sccnf.inference import worker
 from sccnf.inference.answers import Answers
-from sccnf.inference.job import Job, fingerprint, refuse_other_runs
-from sccnf.inference.result import Result
+from sccnf.inference.job import Job
+from sccnf.inference.result import Origin, Result
 from sccnf.inference.run import Answerer, Request
-from sccnf.inference.shelf import Shelf
+from sccnf.inference.shelf import Shelf, fingerprint
 from sccnf.inference.spool import Spool
 from sccnf.runtime.binding import Binder
 from sccnf.runtime.designs import Designs
@@ -32,23 +33,26 @@ class Study:
     ) -> None:
         self._binder, self._request, self._resume, self._progress = binder, request, resume, progress
         self._shelf = Shelf(checkpoint)
-        self._spool = Spool(binder, self._shelf)
+        self._spool = Spool(binder, self._shelf, request)
+        self._origin = Origin()
 
     def answer(self, data: Data, columns: Headings | None, guide: Callable[[], training.Trained]) -> Result:
         """``guide`` is called once the table is read, unless no data set is valid."""
         shelf, spool, request = self._shelf, self._spool, self._request
+        self._origin.files.extend([os.path.abspath(data)] if isinstance(data, str | Path) else [])
         try:
-            shapes = spool.read(data, columns, request.ess, self._progress)
+            shapes = spool.read(data, columns, self._progress)
             if spool.valid:
                 names = Job(Answerer(guide(), shapes, request), spool, shelf).finish(self._resume, self._progress)
             else:
-                names = [f"invalid-{current_team().rank}-{k}" for k in range(len(spool.counts))]
+                run = fingerprint(spool.digest, shapes, request)
+                names = [f"invalid-{run}-{k}" for k in range(len(spool.counts))]
                 for name, table in zip(names, spool, strict=True):
                     shelf.put(name, Answers.blank(shapes, table, request.kept_draws, request.predictive).to_parcel())
         finally:
             spool.clear()
             shelf.close()
-        return Result(shelf, names, sum(spool.counts), shapes, request)
+        return Result(shelf, names, sum(spool.counts), shapes, request, self._origin)
 
     def train(self, settings: Settings, budget: training.Budget, for_this_table: bool) -> training.Trained:
         shelf, runtime, team = self._shelf, self._binder.runtime, current_team()
@@ -57,8 +61,9 @@ class Study:
         designs = Designs(runtime, sample_of(self._spool))
         run = fingerprint(training.fingerprint(designs), asdict(settings), asdict(budget), runtime.device.type)
         if self._resume:
-            refuse_other_runs(shelf, "guide", run)
+            shelf.refuse_other_runs("guide", run)
         finished, unfinished = f"guide-{run}-trained", f"guide-{run}-training"
+        self._origin.guides.append(finished)
         if parcel := team.share(shelf.read(finished) if team.is_leader and finished in shelf.names() else b""):
             return worker.open_guide(parcel, runtime.device)
         trained = training.train(designs, settings, budget, self._progress, shelf.path(unfinished), resume=True)

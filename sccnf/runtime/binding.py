@@ -58,8 +58,12 @@ class Binder(Extents):
     ) -> Iterator[DataSets]:
         """Consecutive pieces of ``size`` data sets, the last fewer, each with its rows numbered from 0."""
         schema = self.schema("input") if designs_only else self.schema("input", "observed")
-        if not schema.required and not designs_only:
+        if not designs_only and not any("observed" in roles for roles in self.example.roles.values()):
             raise SccnfError("the model observes nothing: write `observe` before each statement about data")
+        instance = self.runtime.at(Extent())
+        latents = {name for name, roles in self.example.roles.items() if roles == {"latent"}}
+        informed = {site.name for site in instance.sites if (x := instance.is_barren(site)) is None or not x.all()}
+        schema = replace(schema, informed=frozenset(latents & informed), uninformed=frozenset(latents - informed))
         return map(self._bound, read_pieces(data, schema, size, columns))
 
     def _bound(self, table: Table) -> DataSets:
@@ -107,13 +111,13 @@ def check_shapes(shapes: Mapping[str, Shape], instance: Instance) -> None:
     program = instance.program
     expected = array_shapes(program) | {name: value.shape for name, value in program.constants.items()}
     for name, shape in shapes.items():
-        if tuple(shape) != expected.get(name, ()) and not (0 in shape and 0 in expected[name]):
+        if tuple(shape) != expected.get(name, ()) and not (0 in shape and 0 in expected.get(name, (0,))):
             at = (
                 " at " + ", ".join(f"{size} = {value}" for size, value in program.sizes.items())
                 if program.sizes
                 else ""
             )
-            raise SccnfError(f"{name} has {show(tuple(shape))}, but the model{at} needs {show(expected[name])}")
+            raise SccnfError(f"{name} has {show(tuple(shape))}, but the model{at} needs {show(expected.get(name, ()))}")
 
 
 def site_values(site: Site, array: Tensor) -> Tensor:
@@ -132,10 +136,10 @@ def merged(groups: Sequence[Group]) -> list[Group]:
     alike: dict[object, list[Group]] = defaultdict(list)
     for group in sorted(groups, key=lambda group: group.rows[0]):
         alike[group.extent, tuple(sorted(group.labels.items())), group.is_observed].append(group)
-    return [parts[0] if len(parts) == 1 else _joined(parts) for parts in alike.values()]
+    return [parts[0] if len(parts) == 1 else joined(parts) for parts in alike.values()]
 
 
-def _joined(parts: Sequence[Group]) -> Group:
+def joined(parts: Sequence[Group]) -> Group:
     rows = np.concatenate([x.rows for x in parts])
     order = rows.argsort()
     return replace(parts[0], rows=rows[order], data=torch.cat([x.data for x in parts], 1)[:, order])

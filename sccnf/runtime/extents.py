@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -59,7 +59,7 @@ class Extents:
         texts = {name: [str(x) for x in arrays[name].tolist()] for name in self.labelled}
         for size in set(self.labelled.values()):
             found = {label for name, own in self.labelled.items() if own == size for label in texts[name]}
-            labels[size] = tuple(sorted(found, key=_natural_order))
+            labels[size] = in_order(found)
             expected = sizes.setdefault(size, len(found)) if size in self.free_sizes else self.example.sizes[size]
             if expected != len(found):
                 raise SccnfError(f"{size} is {expected}, but the labels name {len(found)} groups")
@@ -138,6 +138,11 @@ def _filled_length(array: Array, axis: int) -> Array:
     filled = np.moveaxis(array != "" if array.dtype == object else ~np.isnan(array), 1 + axis, 1)
     filled = filled.any(axis=tuple(range(2, filled.ndim)))
     return (filled * np.arange(1, filled.shape[1] + 1)).max(axis=1, initial=0)
+
+
+def in_order(labels: Iterable[str]) -> tuple[str, ...]:
+    """The order of groups along any axis."""
+    return tuple(sorted(set(labels), key=_natural_order))
 
 
 def _natural_order(label: str) -> tuple[float, str]:

@@ -81,6 +81,10 @@ class Bound:
 
 def bind_values(binder: Binder, values: Mapping[str, Any], with_latents: bool) -> Bound:
     """An array that lacks the first axis is shared by all data sets. Gradients pass through."""
+    if hasattr(values, "iloc"):
+        raise SccnfError(
+            "this takes a dict of arrays, not a table: for a table's uncorrected draws use infer(raw=True)"
+        )
     schema, device = binder.schema("input", "observed", *["latent"] * with_latents), binder.runtime.device
     arrays: dict[str, Any] = {}
     for name in schema.required:

@@ -4,12 +4,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from sccnf.compiler.padding import can_be_padded
-from sccnf.runtime.binding import Group
+from sccnf.runtime.binding import Group, joined
 from sccnf.runtime.model import Runtime
 
 _CELLS_WORTH_A_BATCH = {"cpu": 12_000, "cuda": 1_000_000}  # blank cells that cost as much as one more batch
@@ -32,10 +31,7 @@ def _merge_along(runtime: Runtime, groups: Sequence[Group], size: str) -> list[G
             latest[rest] = []
             merged.append(latest[rest])
         latest[rest].append(group if data is None else replace(group, data=data))
-    return [
-        replace(parts[0], rows=np.concatenate([x.rows for x in parts]), data=torch.cat([x.data for x in parts], 1))
-        for parts in merged
-    ]
+    return list(map(joined, merged))
 
 
 def _padded(runtime: Runtime, group: Group, larger: Group, size: str) -> Tensor | None:

@@ -13,6 +13,7 @@ from sccnf.compiler.program import Expr, Extent, Site
 from sccnf.devices import HOST
 from sccnf.errors import SccnfError
 from sccnf.files.data import Data
+from sccnf.files.table import Headings
 from sccnf.runtime.binding import Binder, Group, site_values
 from sccnf.runtime.instance import Instance, Values, impossible_if_undefined, masked_log_prob
 from sccnf.runtime.laws import bind, undefined_where
@@ -26,9 +27,13 @@ _NO_DENSITY = "this model has no density, since it uses `noise` or `observe y = 
 class Exported:
     """A function of one data set, which is given here once or else with each call."""
 
-    def __init__(self, binder: Binder, data: "Data | None") -> None:
-        self._binder = binder
+    def __init__(self, binder: Binder, data: "Data | None", columns: Headings | None) -> None:
+        self._binder, self._columns = binder, columns
         self._given = None if data is None else self._bind(data)
+
+    def __repr__(self) -> str:
+        given = "with its data set" if self._given else "to call with a data set"
+        return f"<{type(self).__name__} of {self._binder.runtime.compilation.source.name}, {given}>"
 
     def _data_set(self, data: "Data | None", arrays: Mapping[str, Any]) -> Group:
         if data is not None and arrays:
@@ -44,7 +49,7 @@ class Exported:
                 raise SccnfError(f"this model needs a data set that gives {', '.join(needed)}")
             blank = torch.ones(len(runtime.at(Extent()).graph.data), 1, dtype=torch.float64, device=runtime.device)
             return Group(Extent(), torch.zeros(1, device=HOST).long().numpy(), blank, {}, not len(blank))
-        table = binder.bind(data, designs_only=True)
+        table = binder.bind(data, True, None if isinstance(data, Mapping) else self._columns)
         if len(table.ids) != 1:
             raise SccnfError(f"Pyro takes one data set at a time, but the data hold {len(table.ids):,}")
         if table.faults:
@@ -64,8 +69,8 @@ class PyroModel(Exported):
     discrete and barren latents summed out. Latents and reports follow from it.
     """
 
-    def __init__(self, binder: Binder, data: "Data | None" = None, unconstrained: bool = False) -> None:
-        super().__init__(binder, data)
+    def __init__(self, binder: Binder, data: "Data | None", columns: Headings | None, unconstrained: bool) -> None:
+        super().__init__(binder, data, columns)
         if unconstrained and not binder.example.has_density:
             raise SccnfError(_NO_DENSITY)
         self._unconstrained = unconstrained

@@ -15,11 +15,11 @@ from sccnf.errors import SccnfError
 from sccnf.files.table import Array
 from sccnf.runtime.binding import site_values
 from sccnf.runtime.designs import Designs
-from sccnf.runtime.extents import Extents, Labels
+from sccnf.runtime.extents import Extents, Labels, in_order
 from sccnf.runtime.instance import Instance, Simulation
+from sccnf.runtime.pieces import sets_at_once
 
 _MOST_VALUES = 2**30
-_ELEMENTS_AT_ONCE = 4_000_000
 _MOST_EXTENTS = 256
 
 
@@ -47,7 +47,7 @@ class Simulated:
         axes: list[Sequence[object]] = list(map(range, array.shape[1:]))
         for x in extents.lengths:
             if x.name == name and x.size in extents.labelled.values() and (x.factor, x.offset) == (1, 0):
-                every = dict.fromkeys(label for _, labels in self.labels for label in labels[x.size])
+                every = in_order(label for _, labels in self.labels for label in labels[x.size])
                 place, own = {label: k for k, label in enumerate(every)}, np.moveaxis(array, 1 + x.axis, 1)
                 spread = np.full((len(own), len(every), *own.shape[2:]), np.nan)
                 for rows, labels in self.labels:
@@ -97,7 +97,7 @@ def simulate(designs: Designs, count: int) -> Simulated:
         numbered = {x.size: tuple(map(str, range(program.sizes[x.size]))) for x in program.groupings.values()}
         labels.append((torch.cat(parts).numpy(), group.labels if group else numbered))
         fixed = {name: x.groups for name, x in program.groupings.items()} | dict(program.sizes)
-        for part in torch.cat(parts).to(device).split(max(1, _ELEMENTS_AT_ONCE // runtime.at(extent).elements)):
+        for part in torch.cat(parts).to(device).split(sets_at_once(runtime.at(extent).elements, device)):
             values = designs.simulate(extent, group, len(part))[0].values
             values |= {name: torch.tensor(x, dtype=torch.float64, device=device)[None] for name, x in fixed.items()}
             for name, array in arrays.items():

@@ -84,7 +84,10 @@ class Checkpoint:
         device = weights[0].device
         state = _unpack(saved.settings["state"], saved.tensors, device)
         for name, part in self.parts.items():
-            part.load_state_dict(state["parts"][name])
+            try:
+                part.load_state_dict(state["parts"][name])
+            except RuntimeError as error:
+                raise SccnfError(f"cannot resume from {self.path}: its {name} is of another release") from error
         # Not `load_state_dict`, which casts every tensor to its weight's dtype but ignores its layout.
         for weight, entries in zip(weights, state["optimizer"], strict=True):
             optimizer.state[weight] = {key: _laid_out_like(weight, entry) for key, entry in entries.items()}

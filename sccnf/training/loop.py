@@ -114,13 +114,13 @@ def fit(
             if _review_is_due(history):
                 review()
                 schedule.review(history.records)
-            bar.total = max(history.steps, round(history.steps / done)) if done else None
+            bar.total = schedule.steps or (max(history.steps, round(history.steps / done)) if done else None)
             bar.update()
             if checkpoint and (is_stopping or history.seconds - saved_at >= checkpoint.every_seconds):
                 saved_at = history.seconds
                 save()
             if is_stopping:
-                raise KeyboardInterrupt
+                raise KeyboardInterrupt(f"the same command with --resume goes on from {checkpoint and checkpoint.path}")
         review()
         bar.total = history.steps
     return history

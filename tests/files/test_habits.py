@@ -5,6 +5,7 @@ import decimal
 import io
 import json
 import os
+import threading
 import warnings
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from sccnf.cli.main import main
 from sccnf.errors import SccnfError, SccnfWarning
 from sccnf.files import data as data_module
 from sccnf.files import workbook
-from sccnf.files.data import read_table
+from sccnf.files.data import read_pieces
 from sccnf.files.table import Schema
 
 pytestmark = pytest.mark.filterwarnings("error::sccnf.errors.SccnfWarning")
@@ -40,7 +41,7 @@ def read(data, schema=CURVE, **columns):
     if isinstance(data, str) and "\n" in data:
         Path("data.csv").write_text(data, encoding="utf-8")
         data = "data.csv"
-    table = read_table(data, schema, columns)
+    (table,) = read_pieces(data, schema, 10**9, columns)
     found = {
         row: {name: np.where(x[k] == x[k], x[k], None).tolist() for name, x in block.arrays.items()}
         for block in table.blocks
@@ -105,6 +106,8 @@ def test_closing_rows_are_skipped_with_a_warning(closing):
 
 
 def test_rows_that_only_look_like_closing_rows_are_data():
+    assert list(read("id,y[0]\nUlnar,1\nRadial,2\nMedian,3\n", VECTOR)) == ["Ulnar", "Radial", "Median"]
+    assert list(read(pd.DataFrame({"id": ["a1", "a2", "Total"], "y[0]": [1, 2, 3]}), VECTOR)) == ["a1", "a2", "Total"]
     assert list(read(f"{LONG}Total,1,1\nTotal,2,2\n")) == ["a", "b", "Total"]
     assert list(read(f"{LONG}Total,1,1\nc,2,2\n")) == ["a", "b", "Total", "c"]
     assert list(read("id,y[0]\nSam,1\nMax,2\nSD,3\nPatient 7,\n", VECTOR)) == ["Sam", "Max", "SD", "Patient 7"]
@@ -144,10 +147,10 @@ def test_a_quote_that_would_swallow_rows_is_refused():
         read('id,x,y,note\na,1,2,"see below\nb,3,4,\n')
 
 
-def test_a_pipe_is_refused_rather_than_waited_for():
+def test_a_pipe_is_read_like_a_file():
     os.mkfifo("pipe.csv")
-    with pytest.raises(SccnfError, match="save it to a file"):
-        read("pipe.csv")
+    threading.Thread(target=Path("pipe.csv").write_text, args=[LONG]).start()
+    assert read("pipe.csv") == EXPECTED
 
 
 def save_book(merged=(), hidden=(), **sheets):

@@ -17,6 +17,7 @@ import torch
 import sccnf
 from sccnf.cli.main import main
 from sccnf.inference import crew, run, spool
+from sccnf.inference.study import Study
 from sccnf.runtime import samples
 
 LINE = "size N\nmu ~ Normal(0, 2)\nfor i in range(N) {\n input x[i]\n observe y[i] ~ Normal(mu * x[i], 1)\n}"
@@ -190,7 +191,7 @@ def test_a_damaged_part_is_named_and_results_too_large_are_refused_at_once(folde
     part.write_bytes(part.read_bytes()[:-100])
     with pytest.raises(sccnf.SccnfError, match=f"{part.name} is damaged"):
         guide.infer("data.csv", checkpoint="kept").save("out.csv")
-    monkeypatch.setattr("sccnf.inference.shelf._MOST_IN_MEMORY", 10_000)
+    monkeypatch.setattr("sccnf.inference.shelf.MOST_IN_MEMORY", 10_000)
     with pytest.raises(sccnf.SccnfError, match="give a `checkpoint` folder, or do without draws"):
         guide.infer("data.csv")
 
@@ -293,3 +294,16 @@ def test_a_teams_training_loses_no_step_when_a_member_is_killed(folder):
     begun = sorted(map(float, Path("done").read_text().split()))  # by each member; the survivor began one in vain
     assert begun == sorted([0.5, *(k // 2 / 10 for k in range(20))])
     assert sccnf.load("new.sccnf").history.steps == 10 and not Path("new.sccnf.checkpoint").exists()
+
+
+def test_runs_that_share_a_folder_keep_their_own_data_and_answers(tmp_path, guide):
+    first, second, others = {"x": [1.0], "y": [-5.0]}, {"x": [1.0], "y": [5.0]}, []
+
+    def trained():  # by now the first table is on the shelf
+        others.append(guide.infer(second, checkpoint=tmp_path))
+        return guide._trained
+
+    result = Study(guide._binder, run.Request(), tmp_path, False, False).answer(first, None, trained)
+    assert result.summary["mu.mean"][0] == pytest.approx(-4, abs=0.2)
+    result.discard()
+    assert others[0].summary["mu.mean"][0] == pytest.approx(4, abs=0.2)

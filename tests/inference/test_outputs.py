@@ -39,8 +39,10 @@ def test_predictions_keep_each_group_under_its_label():
     source = "size N\nsize J\na ~ Normal(zeros(J), 10)\nfor i in range(N) {\n input g[i] in J\n"
     model = sccnf.compile_source(source + " observe y[i] ~ Normal(a[g[i]], 0.01)\n}")
     table = [{"g": ["q", "p"], "y": [5.0, -5.0]}, {"g": ["b", "q", "b"], "y": [1.0, 2.0, 1.0]}]
-    y = sccnf.infer(model, table, steps=5, predictive=True).predictive["y"].mean(1)
-    np.testing.assert_allclose(y, [[5, -5, np.nan], [1, 2, 1]], atol=0.01)
+    result = sccnf.infer(model, [*table, {"g": [], "y": []}], steps=5, predictive=True)
+    assert result.labels == {"J": ("b", "p", "q")} and "this is the prior" in result.summary["reason"][2]
+    np.testing.assert_allclose(result.draws["a"].mean(1)[:2], [[np.nan, -5, 5], [1, np.nan, 2]], atol=0.01)
+    np.testing.assert_allclose(result.predictive["y"].mean(1)[:2], [[5, -5, np.nan], [1, 2, 1]], atol=0.01)
 
 
 def test_keeping_draws_changes_no_estimate(guide, result):
@@ -52,6 +54,7 @@ def test_arviz_sees_the_draws_the_data_and_the_verdicts(result):
     assert arviz.summary(found, kind="stats").loc["mu[007]", "mean"] == pytest.approx(-8 / 4.25, abs=0.03)
     np.testing.assert_array_equal(found.observed_data["y"].values[0], [0.9, np.nan, 3.3])
     np.testing.assert_array_equal(found.posterior_predictive["y"].sel(id="007").values[0], result.predictive["y"][1])
+    np.testing.assert_array_equal(found.constant_data["x"].values[1], [-1, np.nan, np.nan])
     assert found.sample_stats["verdict"].values.ravel().tolist() == ["ok", "ok", "invalid"]
 
 
@@ -71,3 +74,46 @@ def test_a_table_with_its_own_headings_goes_to_parquet_and_netcdf(tmp_path, monk
     assert row["id"] == "007" and row["mu.mean"] == pytest.approx(43.2 / 40.25, abs=0.04)
     assert arviz.from_netcdf("d.nc").posterior_predictive["y"].shape == (1, 400, 1, 2)
     assert {path.name for path in tmp_path.iterdir()} == {"line.ppl", "data.xlsx", "g.sccnf", "s.parquet", "d.nc"}
+
+
+def test_no_output_replaces_the_users_table_or_model(guide, tmp_path):
+    table, model = tmp_path / "data.csv", tmp_path / "line.ppl"
+    table.write_text("x,y\n1,2\n"), model.write_text(LINE)
+    slips = [
+        lambda: guide.infer(table).save(table),
+        lambda: guide.save(model),
+        lambda: sccnf.train(sccnf.compile(model), data=TABLE, steps=1, output=table),
+    ]
+    for slip in slips:
+        with pytest.raises(sccnf.SccnfError, match="cannot write"):
+            slip()
+    assert (table.read_text(), model.read_text()) == ("x,y\n1,2\n", LINE)
+
+
+@pytest.mark.parametrize(
+    ("slip", "message"),
+    [
+        (lambda guide: sccnf.infer("line.ppl", TABLE), "sccnf.compile"),
+        (lambda guide: sccnf.infer(guide, TABLE), "its own `infer`"),
+        (lambda guide: sccnf.train(guide.model, epochs=3), "unknown option `epochs`"),
+        (lambda guide: guide.infer(TABLE, draws=1000), "`ess` sets their number"),
+        (lambda guide: guide.sample(pd.DataFrame({"x": [1], "y": [1]})), "not a table"),
+        (lambda guide: sccnf.infer(sccnf.compile_source(LINE.replace("observe ", "")), TABLE), "observes nothing"),
+    ],
+)
+def test_a_slip_in_python_gets_a_message(guide, slip, message):
+    with pytest.raises(sccnf.SccnfError, match=message):
+        slip(guide)
+
+
+def test_a_forgotten_observe_and_a_retyped_id_are_pointed_out(guide):
+    with pytest.warns(sccnf.SccnfWarning, match="`z`.*is `observe` missing"):
+        sccnf.infer(sccnf.compile_source(LINE + "\nz ~ Normal(mu, 1)"), {"x": [1], "y": [1], "z": 2}, steps=0)
+    with pytest.warns(sccnf.SccnfWarning, match="`007` and `7` are kept apart"):
+        guide.infer([TABLE[1], TABLE[1] | {"id": 7}])
+
+
+def test_a_long_table_trains_a_model_without_inputs():
+    model = sccnf.compile_source("size N\nmu ~ Normal(0, 1)\nobserve y ~ Normal(mu * ones(N), 1)")
+    guide = sccnf.train(model, data=pd.DataFrame({"id": list("aab"), "y": [1, 2, 3]}), steps=0)
+    assert "trained range, 1 to 2" in guide.infer({"y": [0, 0, 0]}).summary["reason"][0]

@@ -146,6 +146,13 @@ def test_a_posterior_narrower_than_rounding_is_withheld():
     assert summary["log_evidence"][1] == pytest.approx(stats.lognorm(400).logpdf(6e5), abs=0.1)
 
 
+def test_evenly_spaced_modes_beside_a_latent_scale_are_all_kept():
+    source = "x ~ Normal(0, 40)\nt ~ LogNormal(0, 0.2)\nz ~ Normal(0, t)\nobserve w ~ Normal(z, 1)\n"
+    source += "observe y ~ Normal([cos(x), sin(x)], 0.05)\nreport eighth = abs(abs(x) - 16 * pi) < 3"
+    row = sccnf.infer(sccnf.compile_source(source), {"w": 0, "y": [1, 0]}, steps=0, ess=1000).summary.iloc[0]
+    assert row["eighth.mean"] == pytest.approx(4 * np.pi * stats.norm(0, 40).pdf(16 * np.pi), abs=0.025)
+
+
 def test_a_ring_is_covered_all_the_way_round():
     result = sccnf.infer(sccnf.compile(EXAMPLES / "circle.ppl"), {"y": 2.0}, ess=4000, steps=20)
     assert result.summary["log_evidence"][0] == pytest.approx(stats.chi2(2).logpdf(2), abs=0.06)
