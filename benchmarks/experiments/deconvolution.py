@@ -85,7 +85,7 @@ def draw(model: sccnf.Model, patches: Tensor, exact: Exact, run: Run) -> Figure:
         "exact mean": exact.posterior.mean.view_as(patches),
     }
     figures.picture_rows(right, {name: enlarged(x[:_PICTURED]) for name, x in rows.items()}, vmin=-0.3, vmax=1.2)
-    right.set_title("Patches of digits, and the staged flow's draws")
+    right.set_title("Draws of the staged flow, trained from the prior")
     return figure
 
 

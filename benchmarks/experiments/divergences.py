@@ -59,7 +59,7 @@ class Reference:
             raise sccnf.SccnfError("no held-out data set got a checked answer, so there is nothing to compare with")
         chosen = np.random.default_rng(0).permutation(ess)[:draws]
         return Reference(
-            {name: x[is_ok] for name, x in data.items()},
+            {name: x[torch.tensor(is_ok)] for name, x in data.items()},
             torch.tensor(result.summary["log_evidence"].to_numpy()[is_ok]),
             {name: torch.tensor(x[is_ok][:, chosen]) for name, x in result.draws.items()},
         )

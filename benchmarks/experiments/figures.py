@@ -32,9 +32,8 @@ def log_axis(axes: Axes, which: str) -> None:
     axes.set(**{f"{which}scale": "log"})
     axis = axes.xaxis if which == "x" else axes.yaxis
     low, high = axis.get_view_interval()
-    axis.set_major_locator(
-        LogLocator(subs=(1, 2, 5) if high < 40 * low else (1,), numticks=12 if high < 40 * low else 5)
-    )
+    is_short = high < 100 * low
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if is_short else (1,), numticks=12 if is_short else 6))
     axis.set_major_formatter(lambda x, _: f"{x / 1e6:g}M" if x >= 1e6 else f"{x / 1e3:g}k" if x >= 1e3 else f"{x:g}")
     axis.set_minor_locator(NullLocator())
 
@@ -59,7 +58,7 @@ def picture_rows(axes: Axes, rows: dict[str, Any], **style: Any) -> None:
         return np.block([list(row) for row in np.pad(parts, margins, constant_values=filler)])
 
     axes.imshow(tiled(pictures, np.nan), interpolation="nearest", **{"cmap": "gray", "vmin": 0, "vmax": 1, **style})
-    blanks = tiled(np.where(np.isnan(pictures), 0.45, np.nan), np.nan)
+    blanks = tiled(np.where(np.isnan(pictures), 0.8, np.nan), np.nan)
     axes.imshow(blanks, interpolation="nearest", cmap="Blues", vmin=0, vmax=1)
     axes.set_yticks((height + gap) * np.arange(len(rows)) + (height - 1) / 2, list(rows))
     axes.set_xticks([])

@@ -39,7 +39,7 @@ def pixel_error(guesses: Tensor, digits: Tensor, seen: Tensor) -> float:
 
 
 def draw(model: sccnf.Model, digits: Tensor, run: Run) -> Figure:
-    figure = Figure(figsize=(11, 7.6), layout="constrained")
+    figure = Figure(figsize=(11, 6.8), layout="constrained")
     upper, lower = figure.subplots(2, 1, height_ratios=(2, 5))
     figures.draw_inverse(upper, model.graph())
     views, pictures = views_of(digits), run["pictures"]

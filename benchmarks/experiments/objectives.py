@@ -98,7 +98,8 @@ class Problem:
         columns = []
         for element in self.pictured:
             name, _, index = element.rstrip("]").partition("[")
-            columns.append(draws[name][0][(slice(None), *map(int, filter(None, index.split(","))))].tolist())
+            place = tuple(int(k) for k in index.split(",") if k)
+            columns.append(draws[name][0].movedim(0, -1)[place].tolist())
         return columns
 
 
@@ -147,9 +148,10 @@ def draw_posteriors(problems: Sequence[Problem], outcomes: dict[str, dict[str, O
                 axes.hist(draws[0], 30, color=colour)
             axes.set_title(title if problem is problems[0] else "", fontsize=11)
             axes.set_xlabel(problem.pictured[0], labelpad=0)
+            axes.tick_params(labelsize=7)
         for set_limits, exact in zip((row[0].set_xlim, row[0].set_ylim), problem.checked["picture"], strict=False):
             low, high = np.quantile(exact, [0.005, 0.995])
-            set_limits(low - 0.3 * (high - low), high + 0.3 * (high - low))
+            set_limits(low - 0.4 * (high - low), high + 0.4 * (high - low))
         row[0].set_ylabel("\n".join([problem.name.replace("_", " "), *problem.pictured[1:]]))
     return figure
 

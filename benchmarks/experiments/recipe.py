@@ -2,7 +2,7 @@
 
 The recipe is Hutchinson's estimate, the adjoint of dopri5 at 1e-5, Adam at 0.01 and a batch of 100, with a
 reparameterised backward term. It trains the same network on the same engine, from the prior, and is given
-our loop's gradient clipping and cool-down.
+our loop's gradient clipping and cool-down, but spends none of its few steps on warming up.
 """
 
 from collections.abc import Sequence
@@ -80,7 +80,7 @@ def compare(study: Study, name: str, seconds: float) -> tuple[list[Run], dict[st
         return {"symmetric KL": symmetric_kl(guide, held_out, 4)}
 
     def published(seed: int) -> Run:
-        guide = train_as_published(model, Schedule(seconds), seed, study.options.device)
+        guide = train_as_published(model, Schedule(seconds, warmup_steps=1), seed, study.options.device)
         return {"seconds": guide.history.seconds, "steps": guide.history.steps} | measure(guide)
 
     ours = partial(study.over_seeds, name, model, measure, flow="ffjord")
@@ -100,10 +100,11 @@ def speed_up(published: Sequence[Run], curve: Sequence[Sequence[Run]]) -> str:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     options = parser(__doc__)
+    options.add_argument("--model", choices=MODELS, help="only this one")
     options.add_argument("--seconds", type=float, help="of the recipe (default 40)")
     study = Study("recipe", options.parse_args(arguments))
-    names, rows = study.sized(MODELS, MODELS[:1]), []
-    figure = Figure(figsize=(4 * len(names), 3.4), layout="constrained")
+    names, rows = [study.options.model] if study.options.model else study.sized(MODELS, MODELS[:1]), []
+    figure = Figure(figsize=(max(7, 4 * len(names)), 3.4), layout="constrained")
     for name, axes in zip(names, figure.subplots(1, len(names), squeeze=False)[0], strict=True):
         published, curves = compare(study, name, study.options.seconds or study.sized(40, 0.5))
         figures.band(axes, [published], "seconds", "symmetric KL", figures.ORANGE, ms=6, label="published recipe")
