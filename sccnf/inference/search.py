@@ -30,6 +30,7 @@ _MOST_WORK = 1e9  # for one data set in one round
 
 _MOST_SCANS, _SCAN_STARTS, _SCAN_CANDIDATES, _SCAN_ITERATIONS, _SCAN_CLIMBS = 6, 12_000, 8, 3, 192
 _NARROW = 0.01  # of the prior's spread: along such a coordinate random starts miss most modes
+_BROAD = 0.2  # the same for marginals: these are points of one thin ridge, on which a sweep would never settle
 _FEWEST_SCANS, _SETTLED_GAIN = 4, 0.01
 
 
@@ -136,6 +137,9 @@ def _scan_until_settled(target: Target, modes: Modes) -> tuple[Modes, bool]:
     separations = modes.centre[:, exists, 0].std(1, correction=0) / widths.median(1).values
     node = int(separations.argmax())
     if widths[node].median() > _NARROW * target.context.spread[node] or separations[node] < 10:
+        return modes, False
+    marginals = curvature.pattern.rows(curvature.pattern.covariance(modes.as_anchor().factor))[node, 0, exists].sqrt()
+    if marginals.median() > _BROAD * target.context.spread[node]:
         return modes, False
     starts = min(_SCAN_STARTS, int(_MOST_WORK / _work(target, _SCAN_ITERATIONS, _SCAN_CANDIDATES)))
     for scan in range(_MOST_SCANS if starts > _SCAN_CLIMBS else 0):
