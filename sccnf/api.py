@@ -29,7 +29,7 @@ from sccnf.runtime.designs import Designs
 from sccnf.runtime.model import Runtime
 from sccnf.runtime.named import bind_values
 from sccnf.runtime.samples import SETS_READ_AT_ONCE, sample_of
-from sccnf.runtime.simulation import simulate
+from sccnf.runtime.simulation import Simulated, simulate
 from sccnf.training.checkpoint import Checkpoint
 from sccnf.training.loop import History
 
@@ -69,10 +69,7 @@ class Model:
         device: Device = "cpu",
     ) -> dict[str, Tensor]:
         """Draw latents, reports and data. Sizes, inputs and blanks that the model leaves open come from ``data``."""
-        binder = self._binder(device)
-        designs = Designs(binder.runtime, None if data is None else binder.bind(data, True, columns))
-        with seeded(seed, binder.runtime.device):
-            return simulate(designs, n).arrays
+        return self._simulated(n, seed, data, columns, device).arrays
 
     def log_prob(self, values: Mapping[str, Any]) -> Tensor:
         """log p(latents, observed | inputs) for each data set, on the values' device; -inf outside the support."""
@@ -103,6 +100,14 @@ class Model:
 
     def __repr__(self) -> str:
         return as_text(self._inverse)
+
+    def _simulated(
+        self, n: int, seed: int | None, data: "Data | None", columns: Headings | None, device: Device
+    ) -> Simulated:
+        binder = self._binder(device)
+        designs = Designs(binder.runtime, None if data is None else binder.bind(data, True, columns))
+        with seeded(seed, binder.runtime.device):
+            return simulate(binder, designs, n)
 
     def _binder(self, device: Device, mask: str = "faithful", seed: int = 0) -> Binder:
         key = (choose_device(device), mask, seed if mask == "random" else 0)

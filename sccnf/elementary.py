@@ -4,6 +4,7 @@ torch sends these to MKL, which leaves AVX-512 unused on processors other than I
 to five times faster there, and agree to rounding. They serve large CPU tensors that need no gradient.
 """
 
+import math
 import sys
 from collections.abc import Callable
 
@@ -31,6 +32,11 @@ def _fastest(
 def _asinh_by_logarithm(x: Tensor) -> Tensor:
     size = x.abs()
     return torch.copysign((size + (size * size + 1).sqrt()).log(), x)
+
+
+def rough_exp(x: Tensor) -> Tensor:
+    """For networks: faster still, with or without a gradient, but it loses a digit for large arguments."""
+    return torch.exp2(x * math.log2(math.e))
 
 
 exp, expm1 = _fastest(torch.exp, np.exp), _fastest(torch.expm1, np.expm1)

@@ -6,11 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from sccnf.cnf.activations import exp
 from sccnf.cnf.masked import Families, MaskedLayer, read, with_spare
 from sccnf.cnf.velocity import Velocity
 from sccnf.compiler.plates import Layout
-from sccnf.elementary import log
+from sccnf.elementary import log, rough_exp
 from sccnf.guide.flow import Context, Flow
 from sccnf.guide.scaling import squash
 from sccnf.guide.triples import apply_triples
@@ -50,7 +49,7 @@ class Staged(Flow):
         shift, log_scale, m, log_w, s = self._parameters_of(inputs, board.all_families, context.drive)
         v, log_stretch = context.start.whiten(u, context.parents[-1])
         v = v.clamp(-1e8, 1e8).to(dtype)
-        noise, log_slope = apply_triples((v - shift) * exp(-log_scale), m.flip(1), log_w.flip(1), -s.flip(1))
+        noise, log_slope = apply_triples((v - shift) * rough_exp(-log_scale), m.flip(1), log_w.flip(1), -s.flip(1))
         return noise.double(), (log_scale - log_slope).sum(0, dtype=u.dtype) + log_stretch
 
     def from_noise(self, noise: Tensor, context: Context) -> tuple[Tensor, Tensor]:
@@ -63,7 +62,7 @@ class Staged(Flow):
             inputs = read(known if level else known[:, :, :1], board.parents[nodes])
             shift, log_scale, *triples = self._parameters_of(inputs, families, context.drive[nodes])
             x, log_slope = apply_triples(noise[nodes].to(dtype), *triples)
-            v = torch.addcmul(shift, x, exp(log_scale))
+            v = torch.addcmul(shift, x, rough_exp(log_scale))
             mean, scale = start.conditional(u, context.parents[level], nodes)
             u[nodes] = torch.addcmul(mean, scale, v)
             if level + 1 < len(board.levels):

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sccnf.cnf.activations import exp
-from sccnf.elementary import log, rough_asinh, sinh
+from sccnf.elementary import log, rough_asinh, rough_exp, sinh
 
 _LINEAR_BEYOND = 15.0  # out there the map is a pure shift, to within 1e-9
 
@@ -28,7 +27,7 @@ def apply_triples(u: Tensor, m: Tensor, log_w: Tensor, s: Tensor) -> tuple[Tenso
     if torch.is_grad_enabled() and any(x.requires_grad for x in (u, m, log_w, s)):
         return _Triples.apply(u, m, log_w, s)
     ratio, one = torch.ones_like(u), u.new_ones(())
-    for triple in zip(m.unbind(1), exp(log_w).unbind(1), exp(s).unbind(1), strict=True):
+    for triple in zip(m.unbind(1), rough_exp(log_w).unbind(1), rough_exp(s).unbind(1), strict=True):
         u, _, _, old, new = _move(u, *triple)
         ratio.mul_(torch.addcmul(one, old, old).div_(torch.addcmul(one, new, new)))  # cosh² a / cosh² a'
     return u, torch.add(s.sum(1), log(ratio), alpha=0.5)
@@ -39,7 +38,7 @@ class _Triples(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, u: Tensor, m: Tensor, log_w: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:
-        w, growth, kept, one = exp(log_w), exp(s), [], u.new_ones(())
+        w, growth, kept, one = rough_exp(log_w), rough_exp(s), [], u.new_ones(())
         for triple in zip(m.unbind(1), w.unbind(1), growth.unbind(1), strict=True):
             u, *parts = _move(u, *triple)
             kept.append(parts)

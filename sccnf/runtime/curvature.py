@@ -74,7 +74,8 @@ class Curvature:
                 shades = np.append(colours, 0)[nodes]
                 self._layouts[site] = Layout(tensor(nodes), tensor(shades), tensor(self.pattern.entries(nodes)))
         elements = instance.elements * (1 + self.colours) + sum(x.entries.numel() for x in self._layouts.values())
-        depth = min(1 + len(instance.mask.levels) // 20, _MOST_DEPTH)  # each level costs a few small operations
+        # Each level costs a few small operations, so a deep graph wants larger batches. A GPU's already fill it.
+        depth = min(1 + len(instance.mask.levels) // 20, _MOST_DEPTH if instance.store.device.type == "cpu" else 1)
         self.sets_at_once = sets_at_once(2 * elements // depth, instance.store.device)
 
     @staticmethod

@@ -12,6 +12,7 @@ from sccnf.compiler.program import Extent
 from sccnf.compiler.sizes import array_shapes, largest_shape
 from sccnf.devices import HOST
 from sccnf.errors import SccnfError
+from sccnf.files.output import is_table, write_arrays
 from sccnf.files.table import Array
 from sccnf.runtime.binding import site_values
 from sccnf.runtime.designs import Designs
@@ -27,26 +28,39 @@ _MOST_EXTENTS = 256
 class Simulated:
     """Arrays have the data set first. ``labels`` names the groups of each part of the rows."""
 
+    extents: Extents
     arrays: dict[str, Tensor]
     labels: list[tuple[Array, Labels]]
 
-    def with_labels(self, extents: Extents, name: str) -> Array:
+    def save_data(self, path: str | None) -> None:
+        results, given = self.extents.example.results, self.extents.schema("input", "observed").required
+        names = [name for name in self.arrays if name in given or name not in results] or self.arrays
+        write_arrays(path, {name: self._with_labels(name) for name in names})
+
+    def save_truth(self, path: str) -> None:
+        if not is_table(path):
+            write_arrays(path, {name: self._with_labels(name) for name in self.extents.example.results})
+            return
+        spread = {name: self._by_label(name) for name in self.extents.example.results}
+        write_arrays(path, {k: x[0] for k, x in spread.items()}, {k: x[1] for k, x in spread.items()})
+
+    def _with_labels(self, name: str) -> Array:
         """An array as it is, unless it numbers groups: then their labels, padded with blanks."""
         numbers = self.arrays[name].cpu().numpy()
-        if name not in extents.labelled:
+        if name not in self.extents.labelled:
             return numbers
         texts = np.full(numbers.shape, "", object)
         for rows, labels in self.labels:
-            names = np.array([*labels[extents.labelled[name]], ""], object)
+            names = np.array([*labels[self.extents.labelled[name]], ""], object)
             texts[rows] = names[np.nan_to_num(numbers[rows], nan=-1).astype(int)]
         return texts.astype(str)
 
-    def by_label(self, extents: Extents, name: str) -> tuple[Array, list[Sequence[object]]]:
+    def _by_label(self, name: str) -> tuple[Array, list[Sequence[object]]]:
         """An array with a place for every label on each axis over groups, as in a summary, and its axes."""
         array = self.arrays[name].cpu().numpy()
         axes: list[Sequence[object]] = list(map(range, array.shape[1:]))
-        for x in extents.lengths:
-            if x.name == name and x.size in extents.labelled.values() and (x.factor, x.offset) == (1, 0):
+        for x in self.extents.lengths:
+            if x.name == name and x.size in self.extents.labelled.values() and (x.factor, x.offset) == (1, 0):
                 every = in_order(label for _, labels in self.labels for label in labels[x.size])
                 place, own = {label: k for k, label in enumerate(every)}, np.moveaxis(array, 1 + x.axis, 1)
                 spread = np.full((len(own), len(every), *own.shape[2:]), np.nan)
@@ -65,7 +79,7 @@ def simulate_given(instance: Instance, data: Tensor, latents: Mapping[str, Tenso
     return instance.simulate(data.shape[-1], given)
 
 
-def simulate(designs: Designs, count: int) -> Simulated:
+def simulate(extents: Extents, designs: Designs, count: int) -> Simulated:
     """Latents, reports and data. Where sizes vary, NaN pads the arrays and each size is given."""
     runtime, device = designs.runtime, designs.runtime.device
     largest = runtime.at(designs.largest)
@@ -104,4 +118,4 @@ def simulate(designs: Designs, count: int) -> Simulated:
                 if values[name].numel():
                     array[(part, *map(slice, values[name].shape[1:]))] = values[name]
     designs.warn_of_failures("Those hold NaN or infinity")
-    return Simulated(arrays, labels)
+    return Simulated(extents, arrays, labels)

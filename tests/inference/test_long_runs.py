@@ -25,7 +25,8 @@ SQUARED = "theta ~ Normal(1, 1)\nobserve y ~ Normal(theta**2, 0.2)"
 ROWS, PIECE = 400, 50
 # The command, with small pieces, and a pause before the piece that $HOLD numbers.
 SCRIPT = f"""
-import os, sys, time
+import os, signal, sys, time
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits "ignore"
 from sccnf.cli.main import main
 from sccnf.inference import run, spool
 spool.SETS_READ_AT_ONCE, answer = {PIECE}, run.Answerer.__call__
