@@ -30,6 +30,7 @@ _MOST_STRAYS = {"staged": 0.12, "ffjord": 0.0}  # a bounded velocity cannot fetc
 # What one nat of symmetric KL costs in answering one data set, counted in training steps: at least this,
 # and one for each node, since larger posteriors fall to the costly rungs sooner.
 _STEPS_PER_NAT = 3.0
+_ROWS_WORTH_A_STEP, _MOST_PATIENCE = 12, 1000
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,15 @@ class Budget:
                 self.seconds, self.steps, Plateau(gain=0.02, relative_gain=0, min_steps=1000, max_steps=20_000)
             )
         price = 0.0 if self.rows is None else 1 / (max(_STEPS_PER_NAT, nodes) * self.rows)
+        patience = _MOST_PATIENCE if self.rows is None else min(_MOST_PATIENCE, self.rows // _ROWS_WORTH_A_STEP)
         plateau = Plateau(
-            gain=0.004, relative_gain=0.15, step_price=price, enough=0.01, min_steps=100, max_steps=12_000
+            gain=0.004,
+            relative_gain=0.15,
+            step_price=price,
+            enough=0.01,
+            min_steps=100,
+            patience=patience,
+            max_steps=12_000,
         )
         return Schedule(self.seconds, self.steps, plateau)
 

@@ -63,9 +63,12 @@ class Noise:
         return noise * self._width(dimensions), log_density - dimensions * math.log(self._width(dimensions))
 
     def log_bulk_density(self, noise: Tensor) -> Tensor:
-        """Without the heavy-tailed draws, which are too few to count as covering a place."""
+        """Without the heavy-tailed draws, which are too few to count as covering a place.
+
+        In many dimensions widening lowers the density at the centre, where hardly a draw falls anyway.
+        """
         width = self._width(len(noise))
-        return log_normal(noise / width) - len(noise) * math.log(width)
+        return torch.maximum(log_normal(noise), log_normal(noise / width) - len(noise) * math.log(width))
 
     def _width(self, dimensions: int) -> float:
         return 1 + self.is_defensive * _WIDENING / math.sqrt(max(1, dimensions))

@@ -22,6 +22,7 @@ class Plateau:
 
     Training has stopped paying once the score is ``enough``, or when the latest doubling of the steps
     lowered it by less than ``gain``, plus ``relative_gain`` of itself, plus the ``step_price`` of each step.
+    Scores are noisy, so that second test waits for the ``patience``.
     """
 
     gain: float = 0.0
@@ -29,6 +30,7 @@ class Plateau:
     step_price: float = 0.0
     enough: float = -math.inf
     min_steps: int = 200
+    patience: int = 0
     max_steps: int = 50_000
 
     def reached(self, records: Sequence[Record]) -> bool:
@@ -38,7 +40,7 @@ class Plateau:
         best = min(record.score for record in records)
         before = min((record.score for record in records if record.step <= step / 2), default=math.inf)
         stalled = before - best < self.gain + self.relative_gain * abs(best) + self.step_price * step
-        return step >= self.max_steps or best <= self.enough or stalled
+        return step >= self.max_steps or best <= self.enough or (stalled and step >= self.patience)
 
 
 @dataclass

@@ -141,7 +141,8 @@ def test_a_hasty_guide_does_not_cut_a_curved_ridge_short():
 
 def test_a_posterior_narrower_than_rounding_is_withheld():
     model = sccnf.compile_source("m ~ Normal(0, 400)\nobserve y ~ Normal(exp(m), 1)")
-    summary = sccnf.train(model, steps=0).infer({"y": [3e30, 6e5]}).summary
+    with pytest.warns(sccnf.SccnfWarning, match="overflowed"):
+        summary = sccnf.train(model, steps=0).infer({"y": [3e30, 6e5]}).summary
     assert summary["verdict"].tolist() == ["unreliable", "ok"]
     assert summary["log_evidence"][1] == pytest.approx(stats.lognorm(400).logpdf(6e5), abs=0.1)
 
