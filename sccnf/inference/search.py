@@ -31,6 +31,7 @@ _MOST_WORK = 1e9  # for one data set in one round
 _MOST_SCANS, _SCAN_STARTS, _SCAN_CANDIDATES, _SCAN_ITERATIONS, _SCAN_CLIMBS = 6, 12_000, 8, 3, 192
 _NARROW = 0.01  # of the prior's spread: along such a coordinate random starts miss most modes
 _BROAD = 0.2  # the same for marginals: these are points of one thin ridge, on which a sweep would never settle
+_FAR, _APART = 10, 10  # in the prior's spreads, and in a mode's widths
 _FEWEST_SCANS, _SETTLED_GAIN = 4, 0.01
 
 
@@ -126,20 +127,25 @@ def _best(u: Tensor, merits: Tensor) -> Tensor:
     return u.take_along_dim(merits.view(u.shape[1:]).argmax(1)[None, :, None], 2)[:, :, 0]
 
 
+def _coordinate_to_sweep(target: Target, modes: Modes) -> int | None:
+    """Among those in which one data set's modes are narrow, the one that sets them furthest apart."""
+    pattern, exists = target.context.board.curvature.pattern, modes.log_prob[:, 0].isfinite()
+    centre, spread = target.context.centre, target.context.spread
+    widths = (modes.variances[:, exists, 0].sqrt() / spread).median(1).values
+    marginals = (pattern.rows(pattern.covariance(modes.as_anchor().factor))[:, 0, exists].sqrt() / spread).median(1)
+    places = ((modes.centre[:, exists, 0] - centre) / spread).clamp(-_FAR, _FAR)  # a climb may have run away
+    separations = torch.where((widths < _NARROW) & (marginals.values < _BROAD), places.std(1, correction=0) / widths, 0)
+    return int(separations.argmax()) if separations.max() >= _APART else None
+
+
 def _scan_until_settled(target: Target, modes: Modes) -> tuple[Modes, bool]:
     """For one data set with many narrow modes, such as the aliases of a period.
 
     Thousands of short climbs sweep the coordinate in which the modes are narrowest, and the best distinct
     ends are climbed in full. That repeats until a sweep adds no mass.
     """
-    curvature, exists = target.context.board.curvature, modes.log_prob[:, 0].isfinite()
-    widths = modes.variances[:, exists, 0].sqrt()
-    separations = modes.centre[:, exists, 0].std(1, correction=0) / widths.median(1).values
-    node = int(separations.argmax())
-    if widths[node].median() > _NARROW * target.context.spread[node] or separations[node] < 10:
-        return modes, False
-    marginals = curvature.pattern.rows(curvature.pattern.covariance(modes.as_anchor().factor))[node, 0, exists].sqrt()
-    if marginals.median() > _BROAD * target.context.spread[node]:
+    curvature = target.context.board.curvature
+    if (node := _coordinate_to_sweep(target, modes)) is None:
         return modes, False
     starts = min(_SCAN_STARTS, int(_MOST_WORK / _work(target, _SCAN_ITERATIONS, _SCAN_CANDIDATES)))
     for scan in range(_MOST_SCANS if starts > _SCAN_CLIMBS else 0):

@@ -10,7 +10,7 @@ from scipy import special, stats
 
 import sccnf
 from benchmarks import posteriordb
-from sccnf.inference import ladder
+from sccnf.inference import ladder, search
 from sccnf.inference.answers import summarise
 from sccnf.inference.noise import Noise, keys_of
 from sccnf.inference.weights import weigh
@@ -152,6 +152,27 @@ def test_evenly_spaced_modes_beside_a_latent_scale_are_all_kept():
     source += "observe y ~ Normal([cos(x), sin(x)], 0.05)\nreport eighth = abs(abs(x) - 16 * pi) < 3"
     row = sccnf.infer(sccnf.compile_source(source), {"w": 0, "y": [1, 0]}, steps=0, ess=1000).summary.iloc[0]
     assert row["eighth.mean"] == pytest.approx(4 * np.pi * stats.norm(0, 40).pdf(16 * np.pi), abs=0.025)
+
+
+def test_the_sweep_for_aliases_is_always_along_the_period(monkeypatch):
+    """Some climbs run off along the jitter. That must not hide the coordinate which has the aliases."""
+    rng, swept = np.random.default_rng(0), []
+    t = np.sort(rng.uniform(0, 1000, 38))
+    star = {
+        "t": t,
+        "d": np.full(38, 3.0),
+        "y": np.tile(38 * np.cos(2 * np.pi * t / 2.25) + rng.normal(0, 4, 38), (24, 1)),
+    }
+    guide = sccnf.train(sccnf.compile(EXAMPLES / "radial_velocity.ppl", {"eccentric": 0}), data=star, steps=0)
+
+    def give_up(target, modes):
+        node, instance = search._coordinate_to_sweep(target, modes), target.instance
+        swept.append(None if node is None else instance.graph.latents.name(instance.mask.latents[node]))
+        return modes, True
+
+    monkeypatch.setattr(search, "_scan_until_settled", give_up)
+    guide.infer(star)
+    assert swept == ["log_P"] * 24
 
 
 def test_a_ring_is_covered_all_the_way_round():
