@@ -1,3 +1,3 @@
-from sccnf.cli.main import main
+from sccnf.cli.main import run_and_exit
 
-raise SystemExit(main())
+run_and_exit()

@@ -1,6 +1,7 @@
 """The `sccnf` command. Exit status: 0 done, 1 failed, 2 bad command line."""
 
 import argparse
+import gc
 import os
 import sys
 import warnings
@@ -11,12 +12,21 @@ from sccnf.errors import SccnfError
 
 # Each module has `register(commands)`, and imports the library only once its command runs.
 _COMMANDS = ("compile", "simulate", "train", "infer", "check", "field")
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
         print("sccnf", import_module("importlib.metadata").version("sccnf"))
         parser.exit()
+
+
+def run_and_exit() -> None:
+    """Torch's import makes a million lasting objects. Searching them for garbage would add a third to a short job."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    status = main()
+    gc.freeze()
+    sys.exit(status)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
