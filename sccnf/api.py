@@ -253,10 +253,8 @@ def train(
         output: Save the guide here, and meanwhile keep a checkpoint beside it for ``resume``.
         settings: ``flow``, ``objective``, ``mask``, ``start``, ``width``, ``depth``, ``augment`` and ``seed``.
     """
-    (binder, chosen), checkpoint = (
-        _set_up(model, device, settings),
-        None if output is None else Checkpoint.beside(output),
-    )
+    binder, chosen = _set_up(model, device, settings)
+    checkpoint = None if output is None else Checkpoint.beside(output)
     check_outputs([output, checkpoint], [data if isinstance(data, str | Path) else None])
     check_replaceable(output)
     if resume and output is None:
@@ -291,7 +289,7 @@ def infer(
 
     The other options are those of ``train`` and ``Guide.infer``. A ``checkpoint`` covers the training too.
     """
-    (binder, chosen), budget = _set_up(model, device, settings), training.Budget(seconds, steps)
+    binder, chosen = _set_up(model, device, settings)
     request = Request(ess, raw, draws, chosen.seed, predictive)
     check_outputs([save], [data if isinstance(data, str | Path) else None])
     check_replaceable(save)
@@ -299,7 +297,7 @@ def infer(
 
     def trained() -> training.Trained:
         # Uncorrected draws are only as good as the guide, and a saved one will meet other tables.
-        found = study.train(chosen, budget, for_this_table=not raw and save is None)
+        found = study.train(chosen, training.Budget(seconds, steps), for_this_table=not raw and save is None)
         if save is not None:
             Guide(found).save(save)
         return found

@@ -28,13 +28,13 @@ def add_predictive(answers: Answers, instance: Instance, group: Group) -> None:
     answered = np.flatnonzero(np.isin(answers.text["verdict"][group.rows], ["ok", "unchecked"]))
     draws, variables, device = answers.kept_draws, instance.program.variables, group.data.device
     most = sets_at_once(4 * draws * sum(variable.size for variable in variables.values()), device)
+    names = {site.name for site in instance.sites if site.role == "latent"}
 
     def index(rows: Array, name: str) -> tuple[Array, ...]:
         return np.ix_(rows, np.arange(draws), *answers.shapes.places(name, variables[name].shape, group.labels))
 
     for part in slices(len(answered), most) if len(answered) else ():
         rows, data = group.rows[answered[part]], group.data[:, answered[part]]
-        names = {site.name for site in instance.sites if site.role == "latent"}
         latents = {x: torch.tensor(answers.draws[x][index(rows, x)], device=device).flatten(0, 1) for x in names}
         values = simulate_given(instance, data, latents, draws).values
         for name in (name for name in answers.predictive if variables[name].size):

@@ -61,7 +61,7 @@ def check(
     if not is_drawn:
         found["left_out"]["picture"] = "The graph and its mask are too large to draw."
     stages = 3 + 2 * (data is not None)
-    bar = progress_bar("checking", progress, total=3 + 2 * (data is not None), bar_format="{l_bar}{bar}| {elapsed}")
+    bar = progress_bar("checking", progress, total=stages, bar_format="{l_bar}{bar}| {elapsed}")
     with seeded(seed, runtime.device), bar:
         rng, sample = np.random.default_rng(seed), None
         if data is not None:
