@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from sccnf.compiler import limits, syntax
-from sccnf.compiler.checker import check
+from sccnf.compiler import limits
+from sccnf.compiler.analysis.graph import build_graph
+from sccnf.compiler.analysis.inverse import MODES, Inverse, invert
 from sccnf.compiler.errors import CompileError, Source
-from sccnf.compiler.graph import build_graph
-from sccnf.compiler.inverse import MODES, Inverse, invert
-from sccnf.compiler.parser import parse
-from sccnf.compiler.program import Extent, Floats, Program
+from sccnf.compiler.frontend import syntax
+from sccnf.compiler.frontend.checker import check
+from sccnf.compiler.frontend.parser import parse
+from sccnf.compiler.frontend.program import Floats, Program, ShapeSignature
 from sccnf.errors import SccnfError
 
 _TELLING_SIZE = 12
@@ -21,7 +22,7 @@ _TELLING_SIZE = 12
 
 @dataclass(frozen=True, eq=False)
 class Compilation:
-    """A model's text with its given constants, which compiles at any extent."""
+    """A model's text with its given constants, which compiles at any signature."""
 
     source: Source
     given: Mapping[str, Floats] = field(default_factory=dict)
@@ -35,23 +36,23 @@ class Compilation:
     def module(self) -> syntax.Module:
         return parse(self.source)
 
-    def check(self, extent: Extent) -> Program:
-        return check(self.module, self.given, extent)
+    def check(self, signature: ShapeSignature) -> Program:
+        return check(self.module, self.given, signature)
 
-    def at(self, extent: Extent) -> Inverse:
+    def at(self, signature: ShapeSignature) -> Inverse:
         """The inverse, which holds the graph, which holds the program."""
         with _without_collecting():
-            return invert(build_graph(self.check(extent)), self._mode_for_all_sizes)
+            return invert(build_graph(self.check(signature)), self._mode_for_all_sizes)
 
     @cached_property
     def _mode_for_all_sizes(self) -> str:
-        """One set of weights must fit every extent, so `auto` is settled once, where plates are not tiny."""
-        example = self.check(Extent()) if self.mode == "auto" else None
+        """One set of weights must fit every signature, so `auto` is settled once, where plates are not tiny."""
+        example = self.check(ShapeSignature()) if self.mode == "auto" else None
         if example is None or not example.sizes.keys() - self.given.keys():
             return self.mode
         for sizes in (tuple((size, max(value, _TELLING_SIZE)) for size, value in example.sizes.items()), ()):
             with suppress(CompileError):
-                return invert(build_graph(self.check(Extent(sizes)))).mode
+                return invert(build_graph(self.check(ShapeSignature(sizes)))).mode
         return self.mode
 
 

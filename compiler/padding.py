@@ -7,8 +7,8 @@ It is judged from the text, so it may miss such a size but never invents one.
 from collections.abc import Iterator
 from dataclasses import fields
 
-from sccnf.compiler import syntax
-from sccnf.compiler.syntax import Name, Node
+from sccnf.compiler.frontend import syntax
+from sccnf.compiler.frontend.syntax import Name, Node
 
 
 def can_be_padded(module: syntax.Module, size: str) -> bool:

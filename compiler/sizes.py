@@ -6,7 +6,7 @@ from itertools import zip_longest
 
 from sccnf.compiler.driver import Compilation
 from sccnf.compiler.errors import CompileError
-from sccnf.compiler.program import Extent, Program, Shape
+from sccnf.compiler.frontend.program import Program, Shape, ShapeSignature
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +39,7 @@ def resize(compilation: Compilation, program: Program, changes: Mapping[str, int
     for sign in (1, -1) if changes else ():
         sizes = tuple((size, max(0, value + sign * changes.get(size, 0))) for size, value in program.sizes.items())
         try:
-            return compilation.check(Extent(sizes))
+            return compilation.check(ShapeSignature(sizes))
         except CompileError:
             continue
     return None

@@ -8,7 +8,7 @@ from sccnf.errors import SccnfError, SccnfWarning
 if TYPE_CHECKING:
     from sccnf.api import Guide, Model, compile, compile_source, infer, load, train
     from sccnf.fields import Field, train_field
-    from sccnf.inference.result import Result
+    from sccnf.results.result import Result
 
 __all__ = [
     "Field",

@@ -9,10 +9,18 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from sccnf.compiler.describe import as_json, as_text
+from sccnf.backends.runtime import Runtime
+from sccnf.batch.answerer import Request
+from sccnf.batch.study import Study
+from sccnf.compiler.analysis.describe import as_json, as_text
 from sccnf.compiler.driver import Compilation, read_source
 from sccnf.compiler.errors import Source
-from sccnf.compiler.program import Extent
+from sccnf.compiler.frontend.program import ShapeSignature
+from sccnf.data.binding import Binder, DataSets
+from sccnf.data.designs import Designs
+from sccnf.data.named import bind_values
+from sccnf.data.samples import SETS_READ_AT_ONCE, sample_of
+from sccnf.data.simulation import Simulated, simulate
 from sccnf.devices import choose_device, seeded
 from sccnf.errors import SccnfError
 from sccnf.files.atomic import check_outputs
@@ -21,23 +29,15 @@ from sccnf.files.saved import check_replaceable, read_saved, write_saved
 from sccnf.files.table import Headings
 from sccnf.guide import named, storage, training
 from sccnf.guide.settings import Settings
-from sccnf.inference.result import Result
-from sccnf.inference.run import Request
-from sccnf.inference.study import Study
-from sccnf.runtime.binding import Binder, DataSets
-from sccnf.runtime.designs import Designs
-from sccnf.runtime.model import Runtime
-from sccnf.runtime.named import bind_values
-from sccnf.runtime.samples import SETS_READ_AT_ONCE, sample_of
-from sccnf.runtime.simulation import Simulated, simulate
+from sccnf.results.result import Result
 from sccnf.training.checkpoint import Checkpoint
 from sccnf.training.loop import History
 
 if TYPE_CHECKING:
+    from sccnf.diagnostics.report import Report
     from sccnf.fields import Field
-    from sccnf.guide.pyro_guide import PyroGuide
-    from sccnf.inference.check.report import Report
-    from sccnf.runtime.pyro_model import PyroModel
+    from sccnf.interop.pyro_guide import PyroGuide
+    from sccnf.interop.pyro_model import PyroModel
 
 Device = str | torch.device
 
@@ -47,7 +47,7 @@ class Model:
 
     def __init__(self, compilation: Compilation) -> None:
         self._compilation, self._binders = compilation, dict[object, Binder]()
-        self._inverse = self._binder("cpu").runtime.at(Extent()).inverse
+        self._inverse = self._binder("cpu").runtime.at(ShapeSignature()).inverse
 
     @property
     def data_names(self) -> tuple[str, ...]:
@@ -94,7 +94,7 @@ class Model:
 
         With ``unconstrained`` it has one site for NUTS instead, with discrete latents summed out.
         """
-        from sccnf.runtime.pyro_model import PyroModel
+        from sccnf.interop.pyro_model import PyroModel
 
         return PyroModel(self._binder(device), data, columns, unconstrained)
 
@@ -200,13 +200,13 @@ class Guide:
         progress: bool = False,
     ) -> "Report":
         """Test the guide on fresh simulations, and compare a sample of ``data`` with them."""
-        from sccnf.inference.check.run import check
+        from sccnf.diagnostics.run import check
 
         return check(self._trained, self._binder, data, columns, simulations, seed, progress)
 
     def to_pyro(self, data: "Data | None" = None, *, columns: Headings | None = None) -> "PyroGuide":
         """The flow as a Pyro guide for ``model.to_pyro()``, of one data set that is given here or with each call."""
-        from sccnf.guide.pyro_guide import PyroGuide
+        from sccnf.interop.pyro_guide import PyroGuide
 
         return PyroGuide(self._posterior, self._binder, data, columns)
 

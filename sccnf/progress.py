@@ -5,7 +5,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from sccnf.team import is_leader
+from sccnf.process_group import is_leader
 
 
 def progress_bar(title: str, shown: bool, **options: Any) -> "tqdm[Any]":

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "sccnf"
+ROOMS = [path.parent.name for path in sorted(PACKAGE.glob("*/__init__.py")) if path.parent.name != "files"]
 FACTORIES = {"arange", "as_tensor", "empty", "eye", "full", "linspace", "logspace", "ones", "tensor", "zeros"}
 FACTORIES |= {"rand", "randint", "randn", "randperm", "tril_indices", "triu_indices"}
 
@@ -32,7 +33,7 @@ def misplaced(source):
             yield call.lineno
 
 
-@pytest.mark.parametrize("room", ["cnf", "fields", "guide", "inference", "runtime", "training"])
+@pytest.mark.parametrize("room", ROOMS)
 def test_every_tensor_takes_its_device_from_its_inputs(room):
     paths = sorted((PACKAGE / room).rglob("*.py"))
     assert paths and not [f"{path.name}:{line}" for path in paths for line in misplaced(path.read_text("utf-8"))]

@@ -11,8 +11,8 @@ import pytest
 from scipy import stats
 
 import sccnf
-from sccnf.compiler.distributions import SIGNATURES, WRAPPERS
-from sccnf.compiler.library import FUNCTIONS
+from sccnf.compiler.frontend.families import FAMILIES, WRAPPERS
+from sccnf.compiler.frontend.library import FUNCTIONS
 
 TOP = Path(__file__).parents[1]
 PAGES = {path.name: path.read_text(encoding="utf-8") for path in [TOP / "README.md", *(TOP / "docs").glob("*.md")]}
@@ -73,7 +73,7 @@ def test_the_tutorial_runs_as_it_says(clone):
 
 def test_the_language_page_lists_what_exists():
     page = PAGES["language.md"]
-    assert all(f"`{name}(" in page for name in [*SIGNATURES, *WRAPPERS])
+    assert all(f"`{name}(" in page for name in [*FAMILIES, *WRAPPERS])
     table = page[page.index("| functions |") : page.index("Each means")]
     assert set(" ".join(re.findall(r"\| `(.*)` \|", table)).split()) <= FUNCTIONS.keys()
 

@@ -19,13 +19,13 @@ from benchmarks.experiments import figures
 from benchmarks.experiments.divergences import HELD_OUT_SEED, symmetric_kl
 from benchmarks.experiments.study import Run, Study, cells, command, median, parser
 from sccnf.cnf.solve import Solver
+from sccnf.data.designs import Designs
 from sccnf.devices import seeded
 from sccnf.guide.examples import simulated_examples
 from sccnf.guide.ffjord import Ffjord
-from sccnf.guide.posterior import Posterior, log_normal
+from sccnf.guide.network import GuideNetwork, log_normal
 from sccnf.guide.settings import Settings
 from sccnf.guide.training import Trained, calibrated
-from sccnf.runtime.designs import Designs
 from sccnf.training.loop import fit
 from sccnf.training.schedule import Schedule
 
@@ -38,7 +38,7 @@ _BATCH, _RATE, _MAX_GRADIENT_NORM = 100, 0.01, 5.0
 
 @dataclass
 class PublishedTask:
-    posterior: Posterior
+    posterior: GuideNetwork
     designs: Designs
     score_name: str = "nothing"
 
@@ -49,7 +49,7 @@ class PublishedTask:
         context = posterior.condition(examples.prepared)
         noise = posterior.noise(context, 1)
         u, log_det = posterior.from_noise(noise, context)
-        backward = log_normal(noise) - log_det - context.board.instance.log_joint(u, examples.prepared.data)
+        backward = log_normal(noise) - log_det - context.indices.instance.log_joint(u, examples.prepared.data)
         return (backward - posterior.log_prob(examples.u, context)).mean()
 
     def score(self) -> float:

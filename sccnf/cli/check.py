@@ -27,8 +27,8 @@ def run(options: argparse.Namespace) -> None:
     columns = columns_of(options)
     if Path(options.guide).suffix.lower() == ".ppl":
         raise SccnfError(f"{options.guide} is a model, but this command checks a guide: make one with `sccnf train`")
+    from sccnf.diagnostics.report import report_format
     from sccnf.files.atomic import check_outputs
-    from sccnf.inference.check.report import report_format
 
     check_outputs([options.output], [options.guide, options.data])
     if options.output is not None:

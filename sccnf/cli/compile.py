@@ -17,16 +17,18 @@ def register(commands: Commands) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from sccnf.compiler.describe import as_json, as_text
-    from sccnf.compiler.program import Extent
+    from sccnf.compiler.analysis.describe import as_json, as_text
+    from sccnf.compiler.frontend.program import ShapeSignature
+    from sccnf.data.signatures import Signatures
     from sccnf.files.atomic import check_outputs, replacing
-    from sccnf.runtime.extents import Extents
 
     check_outputs([options.plot], inputs_of(options))
     columns, compilation = columns_of(options), compilation_of(options)
-    inverse = compilation.at(Extent() if options.data is None else Extents(compilation).first_in(options.data, columns))
+    inverse = compilation.at(
+        ShapeSignature() if options.data is None else Signatures(compilation).first_in(options.data, columns)
+    )
     if options.plot:
-        from sccnf.compiler.plot import draw, picture_format
+        from sccnf.compiler.analysis.plot import draw, picture_format
 
         kind, figure = picture_format(options.plot), draw(inverse)
         with replacing(options.plot) as file:

@@ -22,8 +22,8 @@ from sccnf.cli.options import (
 from sccnf.errors import SccnfError
 
 if TYPE_CHECKING:
-    from sccnf.inference.display import Tally
-    from sccnf.inference.result import Result
+    from sccnf.results.display import Tally
+    from sccnf.results.result import Result
 
 _ONLY_FOR_MODELS = (*SETTINGS, "seconds", "steps", "const", "set", "inverse", "save")
 
@@ -63,15 +63,15 @@ def run(options: argparse.Namespace) -> None:
     check_draws_format(options.draws)
     with _checkpoint(options) as folder:
         result = _infer(options, folder)
-        from sccnf.inference.shelf import Shelf
-        from sccnf.team import is_leader
+        from sccnf.process_group import is_leader
+        from sccnf.results.store import Store
 
         if is_leader():
             _write(result, options)
         tally = result.tally
         result.discard()
         if is_leader() and folder.is_dir():  # the output is written, so earlier tries at it are spent too
-            Shelf(folder).clear()
+            Store(folder).clear()
     if is_leader():
         _conclude(tally, options.strict)
 

@@ -64,10 +64,10 @@ def compilation_of(options: argparse.Namespace) -> "Compilation":
 
 
 def model_of(options: argparse.Namespace) -> "Model":
-    from sccnf.compiler.program import Extent
+    from sccnf.compiler.frontend.program import ShapeSignature
 
     compilation = compilation_of(options)
-    compilation.check(Extent())  # a wrong program should not have to wait for torch to load
+    compilation.check(ShapeSignature())  # a wrong program should not have to wait for torch to load
     from sccnf.api import Model
 
     return Model(compilation)

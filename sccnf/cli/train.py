@@ -25,7 +25,7 @@ def run(options: argparse.Namespace) -> None:
     check_outputs([options.output], inputs_of(options))
     model, table = model_of(options), {"data": options.data, "columns": columns_of(options)}
     guide = sccnf.train(model, **table, output=options.output, resume=options.resume, **training_of(options))
-    from sccnf.team import is_leader
+    from sccnf.process_group import is_leader
 
     if is_leader():
         print(f"wrote {options.output}: {str(guide).strip('<>').partition(': ')[2]}", file=sys.stderr)

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from sccnf.compiler.program import element_name
+from sccnf.compiler.frontend.program import element_name
 from sccnf.errors import SccnfError
 from sccnf.files.cells import as_text
 from sccnf.files.table import Schema

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sccnf.compiler.program import element_name
+from sccnf.compiler.frontend.program import element_name
 from sccnf.errors import SccnfError
 from sccnf.files.cells import Cells, as_text, not_a_number, to_labels, to_numbers
 from sccnf.files.headings import find_heading

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sccnf.compiler.program import element_name
+from sccnf.compiler.frontend.program import element_name
 from sccnf.errors import SccnfError
 from sccnf.files.arrow import from_numpy, from_texts, is_text, matches, text_scalar, to_numpy
 from sccnf.files.atomic import blaming, replacing

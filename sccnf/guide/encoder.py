@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
+from sccnf.backends.batching import sets_at_once
 from sccnf.cnf.masked import MaskedLayer, read, with_spare
-from sccnf.guide.board import MESSAGE_HOPS, Board
+from sccnf.guide.indices import MESSAGE_HOPS, GraphIndices
 from sccnf.guide.pooling import pooled_sums, subtree_sums, sums_at
 from sccnf.guide.preparation import Preparation, Prepared
-from sccnf.runtime.pieces import sets_at_once
 
 _ROW_CHANNELS = 32
 _MESSAGE_CHANNELS = 16
@@ -27,9 +27,9 @@ class RowPool(nn.Module):
         self.second = MaskedLayer(1, _ROW_CHANNELS, _ROW_CHANNELS, silu, gain=1.5)
         self.output = MaskedLayer(1, (_ROW_CHANNELS + features) * (1 + has_local), outputs, None)
 
-    def forward(self, rows: Tensor, pool: int, board: Board) -> Tensor:
+    def forward(self, rows: Tensor, pool: int, indices: GraphIndices) -> Tensor:
         step = sets_at_once(8 * _ROW_CHANNELS * rows.shape[-1], rows.device)
-        sums = pooled_sums(map(self._embed, rows.split(step)), pool, board)
+        sums = pooled_sums(map(self._embed, rows.split(step)), pool, indices)
         means = torch.cat([_mean_and_log_count(total) for total in sums[: 1 + self.has_local]], 1)
         return self.output(means.transpose(0, 1)[None], _ONLY)[0].transpose(0, 1)
 
@@ -49,12 +49,12 @@ class Encoder(nn.Module):
     The anchor's features are the exception: they are a fixed function of all the data.
     """
 
-    def __init__(self, preparation: Preparation, board: Board, channels: int) -> None:
+    def __init__(self, preparation: Preparation, indices: GraphIndices, channels: int) -> None:
         super().__init__()
         layout = preparation.layout
         families, has_plates = len(layout.families), bool(layout.columns)
-        inputs = board.direct_slots.shape[1] * (1 + preparation.has_blanks)
-        inputs += board.neighbours.shape[1] * preparation.node_features
+        inputs = indices.direct_slots.shape[1] * (1 + preparation.has_blanks)
+        inputs += indices.neighbours.shape[1] * preparation.node_features
         self.pools = nn.ModuleList(RowPool(features, channels, has_plates) for features in preparation.row_features)
         self.first = MaskedLayer(families, inputs, channels, silu)
         self.send = MaskedLayer(families, channels, _MESSAGE_CHANNELS, silu, gain=1.5) if layout.has_messages else None
@@ -64,17 +64,17 @@ class Encoder(nn.Module):
 
     def forward(self, prepared: Prepared) -> Tensor:
         """Shaped (nodes, outputs, sets)."""
-        board, families = prepared.board, prepared.board.all_families
+        indices, families = prepared.indices, prepared.indices.all_families
         inputs = [
-            read(with_spare(prepared.direct), board.direct_slots),
-            read(with_spare(prepared.anchored), board.neighbours),
+            read(with_spare(prepared.direct), indices.direct_slots),
+            read(with_spare(prepared.anchored), indices.neighbours),
         ]
         pools = enumerate(zip(self.pools, prepared.rows, strict=True))
-        summaries = [pool(rows, k, board) for k, (pool, rows) in pools if len(rows)]
+        summaries = [pool(rows, k, indices) for k, (pool, rows) in pools if len(rows)]
         pooled = reduce(torch.add, summaries) if summaries else None
         own = seen = self.first(torch.cat(inputs, 1), families, pooled)
         if self.send is not None:
             messages = torch.cat([self.send(own, families), torch.ones_like(own[:, :1])], 1)
-            sums = [*(sums_at(messages, up, board) for up in board.ancestors), subtree_sums(messages, board)]
+            sums = [*(sums_at(messages, up, indices) for up in indices.ancestors), subtree_sums(messages, indices)]
             seen = torch.cat([own, *map(_mean_and_log_count, sums)], 1)
         return torch.cat([own, self.second(seen, families)], 1)

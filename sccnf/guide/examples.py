@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sccnf.compiler.program import Extent
-from sccnf.guide.posterior import Posterior
+from sccnf.compiler.frontend.program import ShapeSignature
+from sccnf.data.binding import Group
+from sccnf.data.designs import Designs
+from sccnf.guide.network import GuideNetwork
 from sccnf.guide.preparation import Prepared
-from sccnf.runtime.binding import Group
-from sccnf.runtime.designs import Designs
 from sccnf.runtime.ode import roughly
 
 _ATTEMPTS = 6
@@ -17,7 +17,7 @@ _ATTEMPTS = 6
 
 @dataclass
 class Examples:
-    """Data sets of one extent, each with a draw ``u`` from its posterior, shaped (dimensions, 1, sets).
+    """Data sets of one signature, each with a draw ``u`` from its posterior, shaped (dimensions, 1, sets).
 
     For a simulation that is the latent value which produced it. A user's data set has none at first, and
     gets ever better ones from ``Contrast.refresh``.
@@ -57,7 +57,7 @@ class Contrast:
 
 @torch.no_grad()
 @roughly()
-def contrast(posterior: Posterior, examples: Examples, draws: int) -> Contrast:
+def contrast(posterior: GuideNetwork, examples: Examples, draws: int) -> Contrast:
     prepared, known = examples.prepared, examples.u
     context = posterior.condition(prepared)
     u, log_q = posterior.sample(context, draws + (known is None))
@@ -65,7 +65,7 @@ def contrast(posterior: Posterior, examples: Examples, draws: int) -> Contrast:
         u, log_q = torch.cat([known, u], 1), torch.cat([posterior.log_prob(known, context), log_q])
     is_finite = u.isfinite().all(0) & log_q.isfinite()
     u = torch.where(is_finite, u, context.centre.repeat(posterior.flow.copies, 1)[:, None])
-    log_p = prepared.board.instance.log_joint(u[: len(prepared.board)], prepared.data)
+    log_p = prepared.indices.instance.log_joint(u[: len(prepared.indices)], prepared.data)
     return Contrast(
         prepared,
         u,
@@ -75,14 +75,16 @@ def contrast(posterior: Posterior, examples: Examples, draws: int) -> Contrast:
 
 
 @roughly()
-def finite_simulations(designs: Designs, extent: Extent, group: Group | None, sets: int) -> tuple[Tensor, Tensor]:
+def finite_simulations(
+    designs: Designs, signature: ShapeSignature, group: Group | None, sets: int
+) -> tuple[Tensor, Tensor]:
     """Up to ``sets`` simulations as latents and data, or the last attempt's latents and no data if none is finite.
 
     Leaving the others out changes no posterior: a finite data set's own density is as it was.
     """
     latents, data = [], []
     for _ in range(_ATTEMPTS):
-        simulation, is_finite = designs.simulate(extent, group, sets)
+        simulation, is_finite = designs.simulate(signature, group, sets)
         latents.append(simulation.u[..., is_finite])
         data.append(simulation.data[:, is_finite])
         if sum(part.shape[1] for part in data) >= sets:
@@ -93,16 +95,16 @@ def finite_simulations(designs: Designs, extent: Extent, group: Group | None, se
 
 
 def simulated_examples(
-    posterior: Posterior, designs: Designs, extent: Extent, group: Group | None, sets: int
+    posterior: GuideNetwork, designs: Designs, signature: ShapeSignature, group: Group | None, sets: int
 ) -> Examples:
-    u, data = finite_simulations(designs, extent, group, sets)
+    u, data = finite_simulations(designs, signature, group, sets)
     if data.shape[1]:
-        return Examples(posterior.prepare(extent, data), posterior.augmented(u))
+        return Examples(posterior.prepare(signature, data), posterior.augmented(u))
     if group is None or not group.is_observed or not posterior.runtime.example.has_density:
         raise designs.nothing_finite()
     return own_examples(posterior, group, sets)
 
 
-def own_examples(posterior: Posterior, group: Group, sets: int) -> Examples:
+def own_examples(posterior: GuideNetwork, group: Group, sets: int) -> Examples:
     chosen, repeats = torch.randint(len(group.rows), (sets,), device=group.data.device).unique(return_inverse=True)
-    return Examples(posterior.prepare(group.extent, group.data[:, chosen])[repeats], None)
+    return Examples(posterior.prepare(group.signature, group.data[:, chosen])[repeats], None)

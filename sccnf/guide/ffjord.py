@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from sccnf.cnf.gated import GatedLayer, GatedVelocity
 from sccnf.cnf.solve import Solver, integrate
 from sccnf.cnf.velocity import Divergence
-from sccnf.compiler.plates import Layout
+from sccnf.compiler.analysis.plates import Layout
 from sccnf.guide.flow import Context, Flow
 from sccnf.guide.settings import Settings
 
@@ -41,21 +41,21 @@ class Ffjord(Flow):
 
     def velocity(self, context: Context, draws: int) -> tuple[GatedVelocity, list[Tensor]]:
         """The ODE on rows (draws × sets, dimensions), and its context."""
-        board = context.board
+        indices = context.indices
         nodes = torch.arange(len(context.drive), device=context.drive.device)[:, None]
         is_triangular = self.mask not in ("dense", "none")
-        slots = torch.cat([nodes, board.parents], 1) if is_triangular else (nodes + nodes.T) % len(nodes)
+        slots = torch.cat([nodes, indices.parents], 1) if is_triangular else (nodes + nodes.T) % len(nodes)
         drives = [drive.repeat(1, 1, draws) for drive in context.drive.split(self.sizes, 1)]
-        return GatedVelocity(self.layers, board.all_families, slots, is_triangular), drives
+        return GatedVelocity(self.layers, indices.all_families, slots, is_triangular), drives
 
     def from_noise(self, noise: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-        board, start = context.board, context.start
+        indices, start = context.indices, context.start
         v, log_det = self._solve(noise, (0.0, 1.0), context)
-        u = start.colour(v[: len(board)], board.mask.levels, context.parents)
-        return torch.cat([u, v[len(board) :]]), log_det + start.whiten(u, context.parents[-1])[1]
+        u = start.colour(v[: len(indices)], indices.mask.levels, context.parents)
+        return torch.cat([u, v[len(indices) :]]), log_det + start.whiten(u, context.parents[-1])[1]
 
     def to_noise(self, u: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-        nodes, start = len(context.board), context.start
+        nodes, start = len(context.indices), context.start
         v, log_stretch = start.whiten(u[:nodes], context.parents[-1])
         v = torch.cat([v.nan_to_num(1e6).clamp(-1e6, 1e6), u[nodes:]])
         noise, log_det = self._solve(v, (1.0, 0.0), context)

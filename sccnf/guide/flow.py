@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
 
-from sccnf.guide.board import Board
-from sccnf.guide.start import Start
+from sccnf.guide.indices import GraphIndices
+from sccnf.laplace.gaussian import Gaussian
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,8 @@ class Context:
         centre, spread: Of each node's prior.
     """
 
-    board: Board
-    start: Start
+    indices: GraphIndices
+    start: Gaussian
     drive: Tensor
     parents: list[Tensor]
     centre: Tensor

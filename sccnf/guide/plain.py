@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from sccnf.cnf.masked import MaskedLayer
-from sccnf.guide.board import Board
+from sccnf.guide.indices import GraphIndices
 from sccnf.guide.preparation import Preparation, Prepared
 
 _ONLY = slice(0, 1)
@@ -14,9 +14,9 @@ _ONLY = slice(0, 1)
 class PlainEncoder(nn.Module):
     """The two layers of ``Encoder``, for a single node that reads everything."""
 
-    def __init__(self, preparation: Preparation, board: Board, channels: int) -> None:
+    def __init__(self, preparation: Preparation, indices: GraphIndices, channels: int) -> None:
         super().__init__()
-        inputs = len(board.direct) * (1 + preparation.has_blanks) + len(board) * preparation.node_features
+        inputs = len(indices.direct) * (1 + preparation.has_blanks) + len(indices) * preparation.node_features
         self.first = MaskedLayer(1, inputs, channels, silu)
         self.second = MaskedLayer(1, channels, channels, silu, gain=1.5)
         self.outputs = 2 * channels

@@ -7,25 +7,25 @@ import torch
 from torch import Tensor
 
 from sccnf.devices import add_at
-from sccnf.guide.board import Board
+from sccnf.guide.indices import GraphIndices
 
 
-def sums_at(items: Tensor, nodes: Tensor, board: Board) -> Tensor:
+def sums_at(items: Tensor, nodes: Tensor, indices: GraphIndices) -> Tensor:
     """For each node, the sum of the items that ``nodes`` sends to it. The spare node's are dropped."""
-    return add_at(items.new_zeros(len(board) + 1, *items.shape[1:]), nodes, items)[:-1]
+    return add_at(items.new_zeros(len(indices) + 1, *items.shape[1:]), nodes, items)[:-1]
 
 
-def subtree_sums(own: Tensor, board: Board) -> Tensor:
+def subtree_sums(own: Tensor, indices: GraphIndices) -> Tensor:
     """Each step doubles the depth that a node has heard from."""
-    for ancestors in board.doubling:
-        own = own + sums_at(own, ancestors, board)
+    for ancestors in indices.doubling:
+        own = own + sums_at(own, ancestors, indices)
     return own
 
 
-def pooled_sums(pieces: Iterable[Tensor], pool: int, board: Board) -> tuple[Tensor, Tensor]:
+def pooled_sums(pieces: Iterable[Tensor], pool: int, indices: GraphIndices) -> tuple[Tensor, Tensor]:
     """The sum of a pool's rows, which come in pieces, in each node's subtree and at the node itself."""
-    if (reach := board.single_reach[pool]) is not None:
+    if (reach := indices.single_reach[pool]) is not None:
         total = reduce(torch.add, (piece.sum(0) for piece in pieces))
         return reach[0] * total, reach[1] * total
-    own = sums_at(torch.cat(list(pieces)), board.row_nodes[pool], board)
-    return subtree_sums(own, board), own
+    own = sums_at(torch.cat(list(pieces)), indices.row_nodes[pool], indices)
+    return subtree_sums(own, indices), own

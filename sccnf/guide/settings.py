@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sccnf.compiler.masks import MASKS
+from sccnf.compiler.analysis.masks import MASKS
 from sccnf.errors import SccnfError
 
 FLOWS = ("staged", "ffjord")

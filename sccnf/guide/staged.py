@@ -8,14 +8,14 @@ from torch.nn.functional import silu
 
 from sccnf.cnf.masked import Families, MaskedLayer, read, with_spare
 from sccnf.cnf.velocity import Velocity
-from sccnf.compiler.plates import Layout
+from sccnf.compiler.analysis.plates import Layout
 from sccnf.elementary import log, rough_exp
 from sccnf.guide.flow import Context, Flow
 from sccnf.guide.scaling import squash
-from sccnf.guide.triples import apply_triples
+from sccnf.guide.sinh_arcsinh import apply_sinh_arcsinh
 
 _LARGEST_ROW_GRADIENT = 10  # times the typical one
-TRIPLES = 6
+LAYERS = 6
 _LIMITS = {"log_scale": 15.0, "m": 6.0, "log_w": 3.0, "s": 5.0}
 
 
@@ -36,51 +36,51 @@ class Staged(Flow):
         self.hidden = nn.ModuleList(
             MaskedLayer(families, channels, channels, _silu, gain=1.5) for _ in range(depth - 1)
         )
-        self.last = MaskedLayer(families, channels, 2 + 3 * TRIPLES, None, gain=0.01)
-        limits = [_LIMITS["log_scale"], *(_LIMITS[name] for name in ("m", "log_w", "s") for _ in range(TRIPLES))]
+        self.last = MaskedLayer(families, channels, 2 + 3 * LAYERS, None, gain=0.01)
+        limits = [_LIMITS["log_scale"], *(_LIMITS[name] for name in ("m", "log_w", "s") for _ in range(LAYERS))]
         resting = torch.zeros(len(limits))
-        resting[1 : 1 + TRIPLES] = torch.linspace(-1.8, 1.8, TRIPLES)
+        resting[1 : 1 + LAYERS] = torch.linspace(-1.8, 1.8, LAYERS)
         self.register_buffer("widths", 2 * torch.tensor(limits)[:, None, None], persistent=False)
         self.register_buffer("lowest", resting[:, None, None] - self.widths / 2, persistent=False)
 
     def to_noise(self, u: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-        board, dtype = context.board, self.widths.dtype
-        inputs = read(with_spare(self._as_inputs(u, context, slice(None))), board.parents)
-        shift, log_scale, m, log_w, s = self._parameters_of(inputs, board.all_families, context.drive)
+        indices, dtype = context.indices, self.widths.dtype
+        inputs = read(with_spare(self._as_inputs(u, context, slice(None))), indices.parents)
+        shift, log_scale, m, log_w, s = self._parameters_of(inputs, indices.all_families, context.drive)
         v, log_stretch = context.start.whiten(u, context.parents[-1])
         v = v.clamp(-1e8, 1e8).to(dtype)
-        noise, log_slope = apply_triples((v - shift) * rough_exp(-log_scale), m.flip(1), log_w.flip(1), -s.flip(1))
+        noise, log_slope = apply_sinh_arcsinh((v - shift) * rough_exp(-log_scale), m.flip(1), log_w.flip(1), -s.flip(1))
         return noise.double(), (log_scale - log_slope).sum(0, dtype=u.dtype) + log_stretch
 
     def from_noise(self, noise: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-        board, start, dtype = context.board, context.start, self.widths.dtype
-        u = noise.new_zeros(len(board) + 1, *noise.shape[1:])
+        indices, start, dtype = context.indices, context.start, self.widths.dtype
+        u = noise.new_zeros(len(indices) + 1, *noise.shape[1:])
         known = noise.new_zeros(len(u), 1 + (start.centre is not None), *noise.shape[1:], dtype=dtype)
         log_det = noise.new_zeros(noise.shape[1:])
-        for level, (nodes, families) in enumerate(board.levels):
+        for level, (nodes, families) in enumerate(indices.levels):
             # The first level has no parents, so its layers run once for all draws.
-            inputs = read(known if level else known[:, :, :1], board.parents[nodes])
+            inputs = read(known if level else known[:, :, :1], indices.parents[nodes])
             shift, log_scale, *triples = self._parameters_of(inputs, families, context.drive[nodes])
-            x, log_slope = apply_triples(noise[nodes].to(dtype), *triples)
+            x, log_slope = apply_sinh_arcsinh(noise[nodes].to(dtype), *triples)
             v = torch.addcmul(shift, x, rough_exp(log_scale))
             mean, scale = start.conditional(u, context.parents[level], nodes)
             u[nodes] = torch.addcmul(mean, scale, v)
-            if level + 1 < len(board.levels):
+            if level + 1 < len(indices.levels):
                 known[nodes] = self._as_inputs(u[nodes], context, nodes)
             log_det = log_det + (log_scale + log_slope).sum(0, dtype=u.dtype) + log(scale).sum(0)
         return u[:-1], log_det
 
     def velocity(self, context: Context) -> tuple[Velocity, list[float]]:
         """The same flow as an ODE on rows (draws × sets, nodes), and the times at which its gates switch."""
-        board, start, sets = context.board, context.start, context.drive.shape[-1]
+        indices, start, sets = context.indices, context.start, context.drive.shape[-1]
 
         def velocity(t: Tensor, z: Tensor, _: Sequence[Tensor]) -> Tensor:
-            level, stage = divmod(int(t), TRIPLES + 1)
-            (nodes, families), u = board.levels[level], z.T.unflatten(1, (-1, sets))
-            inputs = read(with_spare(self._as_inputs(u, context, slice(None))), board.parents[nodes])
+            level, stage = divmod(int(t), LAYERS + 1)
+            (nodes, families), u = indices.levels[level], z.T.unflatten(1, (-1, sets))
+            inputs = read(with_spare(self._as_inputs(u, context, slice(None))), indices.parents[nodes])
             shift, log_scale, m, log_w, s = self._parameters_of(inputs, families, context.drive[nodes])
             moving = torch.zeros_like(u)
-            if stage < TRIPLES:
+            if stage < LAYERS:
                 w = log_w[:, stage].exp()
                 moving[nodes] = s[:, stage] / w * torch.tanh(w * (u[nodes] - m[:, stage]))
             else:
@@ -89,7 +89,7 @@ class Staged(Flow):
                 moving[nodes] = shift + (log_scale + scale.log()) * (u[nodes] - shift * (t - int(t)))
             return moving.flatten(1).T
 
-        return velocity, [float(time) for time in range(len(board.levels) * (TRIPLES + 1) + 1)]
+        return velocity, [float(time) for time in range(len(indices.levels) * (LAYERS + 1) + 1)]
 
     def _as_inputs(self, u: Tensor, context: Context, nodes: slice) -> Tensor:
         """A latent as its children see it: against its prior, and against the anchor if there is one."""
@@ -114,7 +114,7 @@ class Staged(Flow):
             bounded = torch.addcmul(self.lowest, self.widths, torch.sigmoid(free * (4 / self.widths)))
         else:  # in place, which stays in the cache
             bounded = torch.addcmul(self.lowest, self.widths, free.mul_(4 / self.widths).sigmoid_(), out=free)
-        log_scale, *triples = bounded.split([1, TRIPLES, TRIPLES, TRIPLES], 1)
+        log_scale, *triples = bounded.split([1, LAYERS, LAYERS, LAYERS], 1)
         return shift[:, 0], log_scale[:, 0], *triples
 
 

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import torch
 
+from sccnf.backends.runtime import Runtime
 from sccnf.compiler.driver import Compilation
 from sccnf.compiler.errors import Source
-from sccnf.compiler.program import Extent
+from sccnf.compiler.frontend.program import ShapeSignature
 from sccnf.devices import HOST, seeded
 from sccnf.files.saved import Saved
-from sccnf.guide.posterior import Posterior
+from sccnf.guide.network import GuideNetwork
 from sccnf.guide.settings import Settings
 from sccnf.guide.training import Trained
-from sccnf.runtime.model import Runtime
 from sccnf.training.loop import History
 
 KIND = "guide"
@@ -49,9 +49,9 @@ def from_saved(saved: Saved, device: torch.device) -> Trained:
     header, given = saved.settings, {name: x.numpy() for name, x in tensors("constants/").items()}
     settings = Settings(**header["settings"])
     compilation = Compilation(Source(header["name"], header["source"]), given, header["inverse"])
-    reference = Extent.from_dict(header["reference"])
+    reference = ShapeSignature.from_dict(header["reference"])
     with seeded(0, device):  # loading must not use up the caller's random numbers
-        posterior = Posterior(
+        posterior = GuideNetwork(
             Runtime(compilation, device, settings.mask, settings.seed),
             reference,
             settings,

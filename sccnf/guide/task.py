@@ -7,19 +7,19 @@ import torch
 from torch import Tensor
 
 from sccnf.cnf.solve import SolverError
-from sccnf.compiler.program import Extent
+from sccnf.compiler.frontend.program import ShapeSignature
+from sccnf.data.designs import Designs
 from sccnf.guide.examples import Contrast, Examples, contrast, own_examples, simulated_examples
+from sccnf.guide.network import GuideNetwork, log_normal
 from sccnf.guide.objective import backward_loss, contrastive_loss, forward_loss, trimmed_mean
-from sccnf.guide.posterior import Posterior, log_normal
 from sccnf.guide.preparation import Prepared
-from sccnf.runtime.designs import Designs
 from sccnf.runtime.ode import roughly
 
 _DRAWS = 3
 _SETS = {"staged": 128, "ffjord": 64}
 _STEPS_PER_BLOCK = 8
 _REUSE = 4
-_SHUFFLED_BLOCKS = 3  # so that consecutive steps see different extents
+_SHUFFLED_BLOCKS = 3  # so that consecutive steps see different signatures
 _KEPT_BLOCKS = 32
 _OWN_SHARE, _FORWARD_SHARE = 0.3, 0.75
 _NODES_IN_A_BATCH, _ROWS_IN_A_BATCH = 8192, 16_384
@@ -34,13 +34,13 @@ class _Held:
 
 
 class GuideTask:
-    """Works through *blocks* of data sets, each of one extent and good for several steps.
+    """Works through *blocks* of data sets, each of one signature and good for several steps.
 
     Simulating, anchoring and drawing then run on large batches, and their cost is shared. An anchored
     block is used several times, each time with new draws.
     """
 
-    def __init__(self, posterior: Posterior, designs: Designs) -> None:
+    def __init__(self, posterior: GuideNetwork, designs: Designs) -> None:
         self.posterior, self.designs = posterior, designs
         self.has_density = posterior.runtime.example.has_density
         self.objective = posterior.settings.objective if self.has_density else "forward"
@@ -75,7 +75,7 @@ class GuideTask:
                     terms = contrast(self.posterior, held.examples, _HELD_OUT_DRAWS).symmetric_kl()
                 except SolverError:
                     return float("inf")
-                terms = terms.clamp(max=_WORST_SCORE + len(held.examples.prepared.board))
+                terms = terms.clamp(max=_WORST_SCORE + len(held.examples.prepared.indices))
             else:
                 assert held.examples.u is not None
                 terms = -self.posterior.log_prob(held.examples.u, self.posterior.condition(held.examples.prepared))
@@ -84,37 +84,38 @@ class GuideTask:
 
     @roughly()
     def _backward_loss(self, prepared: Prepared) -> Tensor:
-        posterior, board = self.posterior, prepared.board
+        posterior, indices = self.posterior, prepared.indices
         context = posterior.condition(prepared)
         noise = posterior.noise(context, 1)
         u, log_det = posterior.from_noise(noise, context)
         u.register_hook(lambda gradient: gradient.nan_to_num(0, 0, 0))
         return backward_loss(
-            log_normal(noise) - log_det - log_normal(u[len(board) :]),
-            board.instance.log_joint(u[: len(board)], prepared.data),
+            log_normal(noise) - log_det - log_normal(u[len(indices) :]),
+            indices.instance.log_joint(u[: len(indices)], prepared.data),
             lambda: posterior.log_prob(u.detach().nan_to_num(0, 0, 0), context),
         )
 
-    def _batch_sets(self, extent: Extent, points: int) -> int:
-        board = self.posterior.board(extent)
+    def _batch_sets(self, signature: ShapeSignature, points: int) -> int:
+        indices = self.posterior.indices(signature)
         sets = (
             _SETS[self.posterior.settings.flow]
             * (1 + _DRAWS)
             // points
             * (8 if self.posterior.runtime.device.type == "cuda" else 1)
         )
-        rows = sum(map(len, board.rows))
+        rows = sum(map(len, indices.rows))
         return max(
-            2, min(sets, max(16, _NODES_IN_A_BATCH // (max(1, len(board)) * points)), _ROWS_IN_A_BATCH // max(1, rows))
+            2,
+            min(sets, max(16, _NODES_IN_A_BATCH // (max(1, len(indices)) * points)), _ROWS_IN_A_BATCH // max(1, rows)),
         )
 
     def _hold_out(self) -> list[_Held]:
         designs, held = self.designs, []
         count = 4 if len(designs.groups) > 1 or any(designs.ranges.values()) else 1
         for _ in range(count):
-            extent, group = designs.choose()
-            sets = max(4, min(_HELD_OUT_SETS, 4 * self._batch_sets(extent, 1 + _DRAWS)) // count)
-            held.append(_Held(simulated_examples(self.posterior, designs, extent, group, sets), 1 - _OWN_SHARE))
+            signature, group = designs.choose()
+            sets = max(4, min(_HELD_OUT_SETS, 4 * self._batch_sets(signature, 1 + _DRAWS)) // count)
+            held.append(_Held(simulated_examples(self.posterior, designs, signature, group, sets), 1 - _OWN_SHARE))
             if group is not None and group.is_observed and self.has_density:
                 held.append(_Held(own_examples(self.posterior, group, max(4, sets // 4)), _OWN_SHARE))
         return held
@@ -126,7 +127,7 @@ class GuideTask:
         )
         draws = 0 if self.objective == "forward" or is_early else 1 if self.objective == "backward" else _DRAWS
         examples = self._next_examples(1 + draws)
-        if not len(examples.prepared.board):  # an empty plate has left nothing to learn
+        if not len(examples.prepared.indices):  # an empty plate has left nothing to learn
             return []
         if draws == _DRAWS or examples.u is None:
             block = contrast(self.posterior, examples, _DRAWS)
@@ -143,15 +144,15 @@ class GuideTask:
             rows = sum(len(group.rows) for group in designs.groups)
             if len(self._own) < min(_KEPT_BLOCKS, len(designs.groups) + rows // (_SETS["staged"] * _STEPS_PER_BLOCK)):
                 own = designs.choose_group()
-                sets = _STEPS_PER_BLOCK * self._batch_sets(own.extent, points)
+                sets = _STEPS_PER_BLOCK * self._batch_sets(own.signature, points)
                 self._own.append(own_examples(self.posterior, own, sets))
             self._own.append(self._own.pop(0))
             return self._own[-1]
         self._blocks += 1
         if len(self._kept) < 2 or self._blocks % self._reuse == 0:
-            extent, group = designs.choose()
-            sets = _STEPS_PER_BLOCK * self._batch_sets(extent, points)
-            self._kept.append(simulated_examples(self.posterior, designs, extent, group, sets))
+            signature, group = designs.choose()
+            sets = _STEPS_PER_BLOCK * self._batch_sets(signature, points)
+            self._kept.append(simulated_examples(self.posterior, designs, signature, group, sets))
             self.simulations += sets
             return self._kept[-1]
         return self._kept[int(torch.randint(len(self._kept), ()))]

@@ -7,15 +7,15 @@ from pathlib import Path
 
 import torch
 
+from sccnf.data.designs import Designs
 from sccnf.devices import seeded
 from sccnf.errors import SccnfError
-from sccnf.guide.anchor import find_anchor
 from sccnf.guide.examples import finite_simulations
-from sccnf.guide.posterior import Posterior
+from sccnf.guide.network import GuideNetwork
 from sccnf.guide.settings import Settings
 from sccnf.guide.task import GuideTask
-from sccnf.runtime.curvature import Curvature
-from sccnf.runtime.designs import Designs
+from sccnf.laplace.approximation import fit_laplace
+from sccnf.laplace.curvature import Curvature
 from sccnf.runtime.ode import roughly
 from sccnf.training.checkpoint import Checkpoint
 from sccnf.training.loop import History, fit
@@ -64,7 +64,7 @@ class Budget:
 class Trained:
     """``sizes`` is the range of each size that training covered."""
 
-    posterior: Posterior
+    posterior: GuideNetwork
     sizes: dict[str, tuple[int, int]]
     history: History
     simulations: int
@@ -87,7 +87,7 @@ def train(
     )
     with seeded(settings.seed, designs.runtime.device):
         posterior, history, simulations = _with_start(designs, settings), History(), 0
-        if len(posterior.board(designs.largest)):
+        if len(posterior.indices(designs.largest)):
             task, saving = GuideTask(posterior, designs), None
             if checkpoint is not None:
                 identity = {**asdict(settings), "model or data": fingerprint(designs)}
@@ -104,13 +104,13 @@ def train(
     return Trained(posterior.eval().requires_grad_(False), designs.size_ranges(), history, simulations)
 
 
-def calibrated(designs: Designs, settings: Settings) -> Posterior:
+def calibrated(designs: Designs, settings: Settings) -> GuideNetwork:
     """An untrained guide, which equals its start."""
-    extent = designs.largest
-    posterior = Posterior(designs.runtime, extent, settings, designs.has_blanks)
-    board, group = posterior.board(extent), designs.group_at(extent)
-    sets = max(8, min(_PILOT_SETS, _PILOT_ELEMENTS // board.instance.elements))
-    u, simulated = finite_simulations(designs, extent, group, sets)
+    signature = designs.largest
+    posterior = GuideNetwork(designs.runtime, signature, settings, designs.has_blanks)
+    indices, group = posterior.indices(signature), designs.group_at(signature)
+    sets = max(8, min(_PILOT_SETS, _PILOT_ELEMENTS // indices.instance.elements))
+    u, simulated = finite_simulations(designs, signature, group, sets)
     typical = simulated
     if group is not None and group.is_observed:  # vague priors must not squeeze the user's own data into one point
         own = group.data[:, torch.randint(len(group.rows), (sets,), device=u.device)]
@@ -118,11 +118,11 @@ def calibrated(designs: Designs, settings: Settings) -> Posterior:
         typical = typical[:, torch.randperm(typical.shape[1], device=u.device)]
     if not typical.shape[1]:
         raise designs.nothing_finite()
-    posterior.preparation.calibrate(board, u[:, 0], simulated, typical)
+    posterior.preparation.calibrate(indices, u[:, 0], simulated, typical)
     return posterior
 
 
-def _with_start(designs: Designs, settings: Settings) -> Posterior:
+def _with_start(designs: Designs, settings: Settings) -> GuideNetwork:
     can_anchor = Curvature.is_affordable(designs.runtime.at(designs.largest))
     if settings.start == "anchor" and not can_anchor:
         raise SccnfError("this model cannot be anchored: it has no density, or its cliques are too large")
@@ -136,21 +136,21 @@ def _with_start(designs: Designs, settings: Settings) -> Posterior:
 
 
 @roughly()
-def stray_share(posterior: Posterior, designs: Designs) -> float:
+def stray_share(posterior: GuideNetwork, designs: Designs) -> float:
     """How often the true latents lie on another hill than the anchor's. A start that hops between hills
     as the data change is harder to correct than one that spans them."""
-    extent = designs.largest
-    board, preparation = posterior.board(extent), posterior.preparation
-    sets = max(8, min(_TRIAL_SETS, board.curvature.sets_at_once))
-    u, data = finite_simulations(designs, extent, designs.group_at(extent), sets)
-    if not data.shape[1] or board.curvature.has_scales:
+    signature = designs.largest
+    indices, preparation = posterior.indices(signature), posterior.preparation
+    sets = max(8, min(_TRIAL_SETS, indices.curvature.sets_at_once))
+    u, data = finite_simulations(designs, signature, designs.group_at(signature), sets)
+    if not data.shape[1] or indices.curvature.has_scales:
         return 0.0  # a funnel has one hill, which climbs approach too slowly to meet on
-    anchor, pattern = preparation.anchor(board, data), board.curvature.pattern
-    from_truth = find_anchor(board.curvature, data, u[:, 0], preparation.latents.spread[board.families], 20)
+    anchor, pattern = preparation.anchor(indices, data), indices.curvature.pattern
+    from_truth = fit_laplace(indices.curvature, data, u[:, 0], preparation.latents.spread[indices.families], 20)
     distance = anchor.start(pattern).whiten(from_truth.centre[:, None], pattern.parents)[0][:, 0].square().sum(0)
     # Where the anchor's climb merely stalled far below, as on a vague prior's wilder draws, no start does better.
     is_rival = from_truth.log_prob - anchor.log_prob < 100
-    return float(((distance > 9 + len(board)) & is_rival).double().mean())
+    return float(((distance > 9 + len(indices)) & is_rival).double().mean())
 
 
 def fingerprint(designs: Designs) -> str:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from sccnf.compiler.program import Shape
+from sccnf.compiler.frontend.program import Shape
 from sccnf.elementary import exp, log, log1p
 from sccnf.runtime.functions import log_sigmoid
 from sccnf.runtime.kernel import Kernel, log_gamma_draws, standard_normal, standard_uniform
@@ -108,7 +108,7 @@ class Gumbel(Kernel):
 
 
 class _DrawnUnconstrained(Kernel):
-    """A law that is simpler, or only representable, in unconstrained space."""
+    """A distribution that is simpler, or only representable, in unconstrained space."""
 
     def sample(self, shape: Shape) -> Tensor:
         return self.region.constrain(self.sample_unconstrained(shape))
@@ -157,7 +157,7 @@ class HalfCauchy(Kernel):
 
 
 class _Hazard(Kernel):
-    """A law that is defined by its survival function."""
+    """A distribution that is defined by its survival function."""
 
     def log_cdf(self, x: Tensor) -> Tensor:
         return log1mexp(self.log_sf(x))

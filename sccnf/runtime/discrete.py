@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from sccnf.compiler.program import Shape
+from sccnf.compiler.frontend.program import Shape
 from sccnf.elementary import log, log1p
 from sccnf.runtime.functions import KERNELS, LAST, log_sigmoid
 from sccnf.runtime.kernel import Kernel, log_gamma_draws, standard_uniform

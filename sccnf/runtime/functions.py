@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from sccnf import elementary
-from sccnf.compiler.primitives import PRIMITIVES
+from sccnf.compiler.frontend.primitives import PRIMITIVES
 
 LAST = -3  # the program's last axis
 _SHORT = 16

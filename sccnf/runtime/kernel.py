@@ -8,8 +8,8 @@ import pyro.distributions
 import torch
 from torch import Tensor
 
-from sccnf.compiler.distributions import SIGNATURES
-from sccnf.compiler.program import Shape
+from sccnf.compiler.frontend.families import FAMILIES
+from sccnf.compiler.frontend.program import Shape
 from sccnf.runtime.functions import from_back, to_back
 from sccnf.runtime.supports import Region
 
@@ -17,7 +17,7 @@ KERNELS: dict[str, type["Kernel"]] = {}
 
 
 class Kernel:
-    """A law with its parameters computed. Shapes end in draws and data sets, as everywhere in the runtime.
+    """A distribution with its parameters computed. Shapes end in draws and data sets, as everywhere in the runtime.
 
     Densities may be anything outside the support or for invalid parameters: the caller masks them.
     """
@@ -47,11 +47,11 @@ class Kernel:
 
     @property
     def is_open(self) -> bool:
-        return SIGNATURES[type(self).__name__].is_open
+        return FAMILIES[type(self).__name__].is_open
 
     @cached_property
     def pyro(self) -> Any:
-        domains = SIGNATURES[type(self).__name__].parameters
+        domains = FAMILIES[type(self).__name__].parameters
         moved = {name: to_back(value, domains[name].axes) for name, value in self.parameters.items()}
         return getattr(pyro.distributions, type(self).__name__)(**moved, validate_args=False)
 
@@ -69,7 +69,7 @@ class Kernel:
         return self.log_prob(x) + self.sum_event(self.region.log_jacobian(u), x)
 
     def sum_event(self, terms: Tensor, x: Tensor) -> Tensor:
-        """Add up terms of the value ``x`` or of its coordinates, for each draw of the law."""
+        """Add up terms of the value ``x`` or of its coordinates, for each draw of the distribution."""
         batch_axes = x.ndim - 2 - self.event_axes
         return terms.flatten(batch_axes, -3).sum(-3) if self.event_axes else terms
 
@@ -96,11 +96,11 @@ class Kernel:
         return None
 
     def information_root(self) -> Tensor | None:
-        """For a law without a proxy: a vector whose squared change is the Fisher information of a change."""
+        """For a distribution without a proxy: a vector whose squared change is the Fisher information of a change."""
         return None
 
     def tail_weight(self, x: Tensor) -> Tensor | None:
-        """For a heavy-tailed law, the share of the proxy's information that this value carries.
+        """For a heavy-tailed distribution, the share of the proxy's information that this value carries.
 
         Without it a climb that starts far out in the tail would see next to no slope, and stop.
         """
@@ -112,11 +112,11 @@ class Kernel:
 
     @property
     def is_plain(self) -> bool:
-        """Whether the proxy describes this law's own unconstrained coordinates."""
+        """Whether the proxy describes this distribution's own unconstrained coordinates."""
         return self._base is None and self.region.kind == "real"
 
     def whiten(self, u: Tensor) -> tuple[Tensor, Tensor]:
-        """Coordinates in which the law is about standard, and the log of each one's scale."""
+        """Coordinates in which the distribution is about standard, and the log of each one's scale."""
         proxy = self.proxy() if self.is_plain else None
         return (u, torch.zeros_like(u)) if proxy is None else ((u - proxy[0]) / proxy[1], proxy[1].log())
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sccnf.compiler.program import Constant, Derivative, Elements, Expr, reads
-from sccnf.compiler.tape import Call, Gather, Load, Realise, Split, record
+from sccnf.compiler.analysis.tape import Call, Gather, Load, Realise, Split, record
+from sccnf.compiler.frontend.program import Constant, Derivative, Elements, Expr, reads
 from sccnf.elementary import exp
 from sccnf.runtime.functions import KERNELS
 from sccnf.runtime.ode import solve_rows

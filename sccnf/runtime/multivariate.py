@@ -7,7 +7,7 @@ import pyro.distributions
 import torch
 from torch import Tensor
 
-from sccnf.compiler.program import Shape
+from sccnf.compiler.frontend.program import Shape
 from sccnf.runtime.discrete import log_shares, times_log
 from sccnf.runtime.functions import KERNELS, LAST, cholesky, from_back, solve_lower, to_back
 from sccnf.runtime.kernel import Kernel, log_gamma_draws, standard_normal
@@ -84,8 +84,8 @@ class Multinomial(Kernel):
 
 class LKJCholesky(Kernel):
     def log_prob(self, x: Tensor) -> Tensor:
-        law = pyro.distributions.LKJCholesky(x.shape[LAST], self.concentration, validate_args=False)
-        return law.log_prob(to_back(x, 2))
+        distribution = pyro.distributions.LKJCholesky(x.shape[LAST], self.concentration, validate_args=False)
+        return distribution.log_prob(to_back(x, 2))
 
     def sample_unconstrained(self, shape: Shape) -> Tensor:
         """Canonical partial correlations are independent Betas. Pyro's own sampler is wrong from 3 × 3 up."""

@@ -7,15 +7,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from sccnf.backends.runtime import Runtime
 from sccnf.compiler.padding import can_be_padded
-from sccnf.runtime.binding import Group, joined
-from sccnf.runtime.model import Runtime
+from sccnf.data.binding import Group, joined
 
 _CELLS_WORTH_A_BATCH = {"cpu": 12_000, "cuda": 1_000_000}  # blank cells that cost as much as one more batch
 
 
 def merge_by_padding(runtime: Runtime, groups: Sequence[Group]) -> list[Group]:
-    for size, _ in groups[0].extent.sizes if len(groups) > 1 else ():
+    for size, _ in groups[0].signature.sizes if len(groups) > 1 else ():
         if can_be_padded(runtime.compilation.module, size):
             groups = _merge_along(runtime, groups, size)
     return list(groups)
@@ -24,8 +24,8 @@ def merge_by_padding(runtime: Runtime, groups: Sequence[Group]) -> list[Group]:
 def _merge_along(runtime: Runtime, groups: Sequence[Group], size: str) -> list[Group]:
     merged: list[list[Group]] = []
     latest: dict[object, list[Group]] = {}  # for each setting of the other sizes
-    for group in sorted(groups, key=lambda x: -dict(x.extent.sizes)[size]):
-        rest = (*(x for x in group.extent.sizes if x[0] != size), group.extent.groups, *group.labels.items())
+    for group in sorted(groups, key=lambda x: -dict(x.signature.sizes)[size]):
+        rest = (*(x for x in group.signature.sizes if x[0] != size), group.signature.groups, *group.labels.items())
         data = _padded(runtime, group, latest[rest][0], size) if rest in latest else None
         if data is None:
             latest[rest] = []
@@ -36,8 +36,8 @@ def _merge_along(runtime: Runtime, groups: Sequence[Group], size: str) -> list[G
 
 def _padded(runtime: Runtime, group: Group, larger: Group, size: str) -> Tensor | None:
     """Added observations are blank, and added inputs repeat the first row's. ``None`` if that does not pay."""
-    short, long = (dict(x.extent.sizes)[size] for x in (group, larger))
-    own, other = (runtime.at(x.extent).graph.data for x in (group, larger))
+    short, long = (dict(x.signature.sizes)[size] for x in (group, larger))
+    own, other = (runtime.at(x.signature).graph.data for x in (group, larger))
     waste = (len(other) - len(own)) * len(group.rows)
     if not short or len(own.sites) != len(other.sites) or waste > _CELLS_WORTH_A_BATCH[group.data.device.type]:
         return None

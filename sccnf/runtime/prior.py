@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from torch import Tensor
 
-from sccnf.compiler.graph import bounds_of_latent
-from sccnf.compiler.program import Expr, Site
-from sccnf.compiler.tape import Realise
-from sccnf.runtime.instance import Instance, draw_site
+from sccnf.backends.instance import Instance, draw_site
+from sccnf.compiler.analysis.graph import bounds_of_latent
+from sccnf.compiler.analysis.tape import Realise
+from sccnf.compiler.frontend.program import Expr, Site
 from sccnf.runtime.laws import bind
 from sccnf.runtime.machine import join
 
@@ -45,7 +45,9 @@ def _run(instance: Instance, data: Tensor, choose: Choose) -> Tensor:
 
 def draw_prior(instance: Instance, data: Tensor, draws: int) -> Tensor:
     def choose(step: Realise, operands: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        u, value = draw_site(step.site, instance.laws[step.site], operands, (*step.shape, draws, data.shape[1]))
+        u, value = draw_site(
+            step.site, instance.distributions[step.site], operands, (*step.shape, draws, data.shape[1])
+        )
         assert u is not None
         return u, value
 
@@ -62,8 +64,8 @@ def centre(instance: Instance, innovations: Tensor, data: Tensor) -> Tensor:
     given = instance.coordinates(innovations)
 
     def choose(step: Realise, operands: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        law = instance.laws[step.site]
-        kernel, _ = bind(law, dict(zip(law.operands(), operands, strict=True)))
+        distribution = instance.distributions[step.site]
+        kernel, _ = bind(distribution, dict(zip(distribution.operands(), operands, strict=True)))
         u = kernel.colour(instance.in_passes(instance.part(given, step.site), step))
         return u, kernel.region.constrain(u)
 
@@ -79,7 +81,7 @@ def uncentre(instance: Instance, u: Tensor, data: Tensor) -> tuple[Tensor, Tenso
     values, _ = instance.run_given(tape, given, data)
     innovations, log_scales = [], []
     for site in sites:
-        whitened, log_scale = bind(instance.laws[site], values)[0].whiten(instance.part(given, site))
+        whitened, log_scale = bind(instance.distributions[site], values)[0].whiten(instance.part(given, site))
         innovations.append(whitened)
         log_scales.append(log_scale.expand_as(whitened))
     return join(innovations)[instance.nodes], join(log_scales)[instance.nodes].sum(0)

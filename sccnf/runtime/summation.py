@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from sccnf.compiler import limits
+from sccnf.compiler.analysis.inverse import Inverse
+from sccnf.compiler.analysis.masks import colour
 from sccnf.compiler.errors import CompileError
-from sccnf.compiler.inverse import Inverse
-from sccnf.compiler.masks import colour
-from sccnf.compiler.program import Constant, Site
+from sccnf.compiler.frontend.program import Constant, Site
 from sccnf.devices import add_at
 from sccnf.runtime.discrete import draw_index
 from sccnf.runtime.machine import Store
@@ -34,7 +34,9 @@ class Summation:
 
         ends = np.zeros((2, len(graph.latents)))
         for site in graph.latents.sites:
-            for end, bound in zip(ends, site.law.bounds() if site.law and site.is_discrete else (), strict=False):
+            for end, bound in zip(
+                ends, site.distribution.bounds() if site.distribution and site.is_discrete else (), strict=False
+            ):
                 if isinstance(bound, Constant) and not site.event:
                     end[graph.latents.slices[site]] = np.broadcast_to(bound.value, site.shape).ravel()
         low, high = ends[:, hidden]

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributions import constraints
 from torch.distributions.transforms import CorrCholeskyTransform
 
-from sccnf.compiler.program import Expr, Support
+from sccnf.compiler.frontend.program import Expr, Support
 from sccnf.elementary import exp
 from sccnf.runtime.functions import LAST, cholesky, from_back, log_sigmoid, to_back
 

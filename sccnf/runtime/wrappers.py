@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from sccnf.compiler.program import Shape
+from sccnf.compiler.frontend.program import Shape
 from sccnf.runtime.discrete import draw_index
 from sccnf.runtime.functions import LAST
 from sccnf.runtime.kernel import Kernel, standard_uniform
@@ -108,7 +108,7 @@ class Truncated(_Wrapper):
 
 
 def _restricted(kernel: Kernel, pick: Callable[[Tensor], Tensor]) -> Kernel:
-    """A scalar law at some of its elements."""
+    """A scalar distribution at some of its elements."""
     low, high = (None if end is None else pick(end) for end in (kernel.region.low, kernel.region.high))
     base = _restricted(kernel.base, pick) if isinstance(kernel, Truncated) else None
     parameters = {name: pick(value) for name, value in kernel.parameters.items()}

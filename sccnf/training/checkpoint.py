@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sccnf.errors import SccnfError
 from sccnf.files.saved import Saved, read_saved, write_saved
-from sccnf.team import current_team
+from sccnf.process_group import current_group
 
 _KIND = "checkpoint"
 
@@ -54,7 +54,7 @@ class Checkpoint:
 
     def save(self, optimizer: torch.optim.Optimizer, loop: Mapping[str, Any]) -> None:
         """Only a team's leader keeps the file."""
-        if not current_team().is_leader:
+        if not current_group().is_leader:
             return
         weights = weights_of(optimizer)
         device = weights[0].device
@@ -72,7 +72,7 @@ class Checkpoint:
 
     def restore(self, optimizer: torch.optim.Optimizer) -> dict[str, Any] | None:
         """Put everything back as it was saved and return the loop's own state, or None on a first run."""
-        if not current_team().gather(self.path.exists())[0]:
+        if not current_group().gather(self.path.exists())[0]:
             return None
         if not self.resume:
             raise SccnfError(
@@ -98,7 +98,7 @@ class Checkpoint:
 
     def _read(self) -> Saved:
         """The leader's file, which other machines may not see."""
-        team = current_team()
+        team = current_group()
         saved = read_saved(self.path, _KIND) if team.is_leader else None
         content = team.share(self.path.read_bytes() if team.is_leader and team.size > 1 else b"")
         if saved is not None:

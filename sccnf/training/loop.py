@@ -13,8 +13,8 @@ from torch import Tensor
 
 from sccnf.devices import reseed
 from sccnf.errors import SccnfError
+from sccnf.process_group import ProcessGroupError, current_group
 from sccnf.progress import progress_bar
-from sccnf.team import TeamError, current_team
 from sccnf.training.average import Average
 from sccnf.training.checkpoint import Checkpoint, weights_of
 from sccnf.training.schedule import Record, Schedule
@@ -79,7 +79,7 @@ def fit(
     step.skipped += history.skipped
     started, saved_at = time.perf_counter() - history.seconds, history.seconds
     off_the_clock = history.steps + 1 if capture and step.device.type == "cuda" else None
-    team, bar = current_team(), progress_bar("training", progress, unit=" steps", initial=history.steps)
+    team, bar = current_group(), progress_bar("training", progress, unit=" steps", initial=history.steps)
     if team.size > 1:
         schedule.seconds = team.gather(schedule.seconds)[0]
         team.follow_leader([*weights_of(optimizer), *(average.model.parameters() if average else ())])
@@ -149,7 +149,7 @@ def _if_a_member_is_lost(save: Callable[[], None]) -> Iterator[None]:
     """Contact fails only between steps, or before one is applied."""
     try:
         yield
-    except TeamError:
+    except ProcessGroupError:
         save()
         raise
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sccnf.cnf.solve import SolverError, is_solver_failure
-from sccnf.team import current_team
+from sccnf.process_group import current_group
 from sccnf.training.checkpoint import weights_of
 from sccnf.training.replay import Replay
 
@@ -32,7 +32,7 @@ class Step:
         capture: bool = False,
     ) -> None:
         self._loss, self._optimizer, self._max_norm, self._done = loss, optimizer, max_gradient_norm, 0.0
-        self._weights, self._team = weights_of(optimizer), current_team()
+        self._weights, self._team = weights_of(optimizer), current_group()
         self.device = self._weights[0].device
         self._replay = Replay(self._backward, self.device) if capture and self.device.type == "cuda" else None
         self.skipped = torch.zeros((), dtype=torch.int64, device=self.device)

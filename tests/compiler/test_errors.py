@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from sccnf.compiler.describe import as_text
+from sccnf.compiler.analysis.describe import as_text
 from sccnf.compiler.driver import Compilation, read_source
 from sccnf.compiler.errors import CompileError, Source
-from sccnf.compiler.parser import build_parser
-from sccnf.compiler.program import Extent
+from sccnf.compiler.frontend.parser import build_parser
+from sccnf.compiler.frontend.program import ShapeSignature
 
 WRONG = sorted((Path(__file__).parent / "wrong").glob("*.ppl"))
 EXAMPLES = [path.read_text(encoding="utf-8") for path in sorted(Path(str(files("sccnf.models"))).glob("*.ppl"))]
@@ -19,7 +19,7 @@ EXAMPLES += [path.read_text() for path in sorted((Path(__file__).parents[2] / "b
 
 
 def compiled(text, name="model.ppl"):
-    return Compilation(Source(name, text)).at(Extent())
+    return Compilation(Source(name, text)).at(ShapeSignature())
 
 
 @pytest.mark.parametrize("path", WRONG, ids=lambda path: path.stem)
@@ -66,7 +66,7 @@ def test_a_long_sum_compiles():
 def test_a_file_saved_on_windows_compiles_alike(tmp_path):
     path = tmp_path / "model.ppl"
     path.write_bytes(b"\xef\xbb\xbf" + EXAMPLES[2].replace("\n", "\r\n").encode())
-    assert as_text(Compilation(read_source(path)).at(Extent())) == as_text(compiled(EXAMPLES[2], str(path)))
+    assert as_text(Compilation(read_source(path)).at(ShapeSignature())) == as_text(compiled(EXAMPLES[2], str(path)))
 
 
 def mutated(rng):

@@ -10,15 +10,15 @@ from importlib.resources import files
 import networkx as nx
 import pytest
 
-from sccnf.compiler.describe import as_json
+from sccnf.compiler.analysis.describe import as_json
+from sccnf.compiler.analysis.masks import build_mask
 from sccnf.compiler.driver import Compilation, read_source
 from sccnf.compiler.errors import Source
-from sccnf.compiler.masks import build_mask
-from sccnf.compiler.program import Extent
+from sccnf.compiler.frontend.program import ShapeSignature
 
 
 def invert(text, mode="auto", **sizes):
-    return Compilation(Source("test", text), mode=mode).at(Extent(tuple(sizes.items())))
+    return Compilation(Source("test", text), mode=mode).at(ShapeSignature(tuple(sizes.items())))
 
 
 def random_model(seed):
@@ -86,7 +86,7 @@ def test_auto_takes_the_sparser_mode():
 
 def test_eight_schools_has_the_edges_counted_by_hand():
     source = read_source(files("sccnf.models") / "eight_schools.ppl")
-    edges = {mode: Compilation(source, mode=mode).at(Extent()).edges for mode in ("auto", "reverse", "forward")}
+    edges = {mode: Compilation(source, mode=mode).at(ShapeSignature()).edges for mode in ("auto", "reverse", "forward")}
     assert edges == {"auto": 41, "reverse": 41, "forward": 81}
 
 

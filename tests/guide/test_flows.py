@@ -8,11 +8,11 @@ import torch
 import sccnf
 from sccnf.cnf.solve import Solver, integrate
 from sccnf.cnf.velocity import autograd_divergence
-from sccnf.compiler.program import Extent
+from sccnf.compiler.frontend.program import ShapeSignature
+from sccnf.data.designs import Designs
 from sccnf.guide.settings import Settings
+from sccnf.guide.sinh_arcsinh import apply_sinh_arcsinh
 from sccnf.guide.training import calibrated
-from sccnf.guide.triples import apply_triples
-from sccnf.runtime.designs import Designs
 
 FLOWS = ["staged", "ffjord"]
 BANANA = "a ~ Normal(0, 1)\nb ~ Normal(a * a, exp(a / 4))\nobserve y ~ Normal(a + b, 1)"
@@ -45,8 +45,8 @@ def scrambled(source, size=0.25, **settings):
 
 
 def conditioned(posterior, sets=1):
-    data = posterior.runtime.at(Extent()).simulate(sets, {}).data
-    return posterior.condition(posterior.prepare(Extent(), data))
+    data = posterior.runtime.at(ShapeSignature()).simulate(sets, {}).data
+    return posterior.condition(posterior.prepare(ShapeSignature(), data))
 
 
 @pytest.mark.parametrize("flow", FLOWS)
@@ -81,12 +81,12 @@ def test_sampling_and_density_agree_with_each_other_and_with_autograd(flow, mask
 
 def reach(posterior):
     """Which latents and data each node's noise moves with, by autograd, laid out like the mask."""
-    instance = posterior.runtime.at(Extent())
-    simulation, board = instance.simulate(1, {}), posterior.board(Extent())
+    instance = posterior.runtime.at(ShapeSignature())
+    simulation, indices = instance.simulate(1, {}), posterior.indices(ShapeSignature())
 
     def noise(x):
-        u, data = x.split([len(board), len(simulation.data)])
-        context = posterior.condition(posterior.preparation._prepare(board, data[:, None]))
+        u, data = x.split([len(indices), len(simulation.data)])
+        context = posterior.condition(posterior.preparation._prepare(indices, data[:, None]))
         return posterior.to_noise(u[:, None, None], context)[0].flatten()
 
     point = torch.cat([simulation.u.flatten(), simulation.data.flatten()])
@@ -120,7 +120,7 @@ def test_an_ffjord_node_reads_its_ancestors_and_nothing_else(name, mask):
 
 
 def test_nodes_that_read_only_nearby_data_still_hear_of_all_that_their_mask_allows(monkeypatch):
-    monkeypatch.setattr("sccnf.compiler.plates._MOST_DIRECT_SLOTS", 0)
+    monkeypatch.setattr("sccnf.compiler.analysis.plates._MOST_DIRECT_SLOTS", 0)
     posterior = scrambled("z ~ Normal(zeros(14), 1)\nobserve y ~ Normal(convolve(z, [1, 2, 1]), 1)", start="prior")
     assert posterior.layout.direct_slots.shape == (14, 3)
     assert torch.equal(*reach(posterior))
@@ -128,7 +128,7 @@ def test_nodes_that_read_only_nearby_data_still_hear_of_all_that_their_mask_allo
 
 def test_the_anchor_adds_no_edge_between_latents():
     posterior = scrambled(MODELS["tree"], start="anchor")
-    context, mask = conditioned(posterior), posterior.runtime.at(Extent()).mask
+    context, mask = conditioned(posterior), posterior.runtime.at(ShapeSignature()).mask
     jacobian = torch.autograd.functional.jacobian(
         lambda u: posterior.to_noise(u, context)[0], posterior.sample(context, 1)[0]
     )
@@ -138,7 +138,7 @@ def test_the_anchor_adds_no_edge_between_latents():
 def test_the_start_of_a_gaussian_funnel_has_its_exact_conditionals():
     posterior = scrambled((files("sccnf.models") / "eight_schools.ppl").read_text(), start="anchor")
     y = torch.tensor([28.0, 8, -3, 7, -1, 1, 18, 12]).double()
-    context = posterior.condition(posterior.prepare(Extent(), y[:, None]))
+    context = posterior.condition(posterior.prepare(ShapeSignature(), y[:, None]))
     u = torch.zeros(11, 3, 1).double()  # log tau, mu, then theta[7] down to theta[0]
     u[0, :, 0], u[1] = torch.tensor([-4.0, 1, 3]), 2.5
     mean, scale = context.start.conditional(u, context.parents[-1])
@@ -181,9 +181,9 @@ def test_the_velocity_knows_its_exact_divergence(name, mask, augment, depth):
 def test_triples_have_the_gradient_of_their_formula_and_invert_far_out():
     u = torch.tensor([[0.0, 0.3, -2.0, 40.0, -1e4]], dtype=torch.float64, requires_grad=True)
     m, log_w, s = torch.randn(3, 1, 4, 5, dtype=torch.float64).requires_grad_().unbind()
-    assert torch.autograd.gradcheck(apply_triples, (u, m, log_w, s), atol=1e-4)
-    moved, log_slope = apply_triples(u, m, log_w, s)
-    torch.testing.assert_close(apply_triples(moved, m.flip(1), log_w.flip(1), -s.flip(1)), (u, -log_slope))
+    assert torch.autograd.gradcheck(apply_sinh_arcsinh, (u, m, log_w, s), atol=1e-4)
+    moved, log_slope = apply_sinh_arcsinh(u, m, log_w, s)
+    torch.testing.assert_close(apply_sinh_arcsinh(moved, m.flip(1), log_w.flip(1), -s.flip(1)), (u, -log_slope))
 
 
 @pytest.mark.parametrize("flow", FLOWS)

@@ -195,7 +195,7 @@ def test_the_pixels_of_a_small_grid_get_weights_of_their_own_unless_stored_other
     model = sccnf.compile(files("sccnf.models") / "deconvolution.ppl")
     assert len(sccnf.train(model, steps=0, start="prior")._posterior.layout.families) == 81
     with monkeypatch.context() as patch:
-        patch.setattr("sccnf.compiler.plates._SMALL_GRID", 0)
+        patch.setattr("sccnf.compiler.analysis.plates._SMALL_GRID", 0)
         shared = sccnf.train(model, steps=2, start="prior")
     saved, values = to_saved(shared._trained), model.simulate(2, seed=0)
     del saved.settings["layout"]

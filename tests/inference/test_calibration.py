@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from sccnf.inference.check import calibration
-from sccnf.inference.check.quantities import describe_quantities
-from sccnf.inference.check.trials import Trials
+from sccnf.diagnostics import calibration
+from sccnf.diagnostics.quantities import describe_quantities
+from sccnf.diagnostics.trials import Trials
 
 
 @pytest.mark.parametrize("count", [30, 400])

@@ -106,7 +106,7 @@ def test_a_small_second_mode(start):
 
 
 def test_a_mode_lost_in_the_audited_rows_is_searched_for_in_all(monkeypatch):
-    monkeypatch.setattr("sccnf.inference.ladder.TRUSTED_KL", math.inf)
+    monkeypatch.setattr("sccnf.samplers.stages.TRUSTED_KL", math.inf)
     # The untrained anchor sits on the main mode alone, and its weights look perfect.
     result = infer(SQUARED, {"y": np.full(100, 4.0)}, ess=1000, steps=0, start="anchor")
     assert (result.summary["verdict"] == "ok").all()
@@ -257,9 +257,9 @@ def test_order_matters_in_a_recursion():
     ids=range(10),
 )
 def test_the_top_rung_gives_the_same_answers(case, monkeypatch):
-    monkeypatch.setattr("sccnf.inference.importance.HIGHEST_K_HAT", -math.inf)
-    monkeypatch.setattr("sccnf.inference.ladder.FLOW_BUDGET", 1)
-    monkeypatch.setattr("sccnf.inference.ladder.ADAPTED_BUDGET", 1)
+    monkeypatch.setattr("sccnf.samplers.importance.HIGHEST_K_HAT", -math.inf)
+    monkeypatch.setattr("sccnf.samplers.stages.FLOW_BUDGET", 1)
+    monkeypatch.setattr("sccnf.samplers.stages.ADAPTED_BUDGET", 1)
     case()
 
 
@@ -291,8 +291,8 @@ def test_empty_plates_of_vectors_mix_with_full_ones():
 
 
 def test_a_mode_that_smc_cannot_reach_withholds_the_answer(monkeypatch):
-    monkeypatch.setattr("sccnf.inference.importance.HIGHEST_K_HAT", -math.inf)
-    monkeypatch.setattr("sccnf.inference.mixture._MOST_MODES", 1)
-    monkeypatch.setattr("sccnf.inference.mixture._MOST_ROUNDS", 0)
+    monkeypatch.setattr("sccnf.samplers.importance.HIGHEST_K_HAT", -math.inf)
+    monkeypatch.setattr("sccnf.samplers.mixture._MOST_MODES", 1)
+    monkeypatch.setattr("sccnf.samplers.mixture._MOST_ROUNDS", 0)
     result = infer("theta ~ Normal(0.1, 1)\nobserve y ~ Normal(theta**2, 1e-6)", {"y": 4}, ess=400, steps=0)
     check_withheld(result, 0, "unreliable", "more modes")

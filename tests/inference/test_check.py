@@ -11,9 +11,9 @@ from scipy import stats
 
 import sccnf
 from sccnf import SccnfError
+from sccnf.backends.instance import Instance
 from sccnf.cli.main import main
-from sccnf.inference.check.sampling import sample_table
-from sccnf.runtime.instance import Instance
+from sccnf.diagnostics.sampling import sample_table
 
 NORMAL = "mu ~ Normal(0, 1)\nreport twice = 2 * mu\nobserve y ~ Normal(mu * ones(3), 1)"
 LINE = """

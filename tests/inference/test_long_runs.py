@@ -15,10 +15,12 @@ import pytest
 import torch
 
 import sccnf
+from sccnf.batch import answerer as run
+from sccnf.batch import crew
+from sccnf.batch import shards as spool
+from sccnf.batch.study import Study
 from sccnf.cli.main import main
-from sccnf.inference import crew, run, spool
-from sccnf.inference.study import Study
-from sccnf.runtime import samples
+from sccnf.data import samples
 
 LINE = "size N\nmu ~ Normal(0, 2)\nfor i in range(N) {\n input x[i]\n observe y[i] ~ Normal(mu * x[i], 1)\n}"
 SQUARED = "theta ~ Normal(1, 1)\nobserve y ~ Normal(theta**2, 0.2)"
@@ -28,7 +30,8 @@ SCRIPT = f"""
 import os, signal, sys, time
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits "ignore"
 from sccnf.cli.main import main
-from sccnf.inference import run, spool
+from sccnf.batch import answerer as run
+from sccnf.batch import shards as spool
 spool.SETS_READ_AT_ONCE, answer = {PIECE}, run.Answerer.__call__
 def held(self, table, share, advance):
     with open("answered", "a") as log:
@@ -192,14 +195,14 @@ def test_a_damaged_part_is_named_and_results_too_large_are_refused_at_once(folde
     part.write_bytes(part.read_bytes()[:-100])
     with pytest.raises(sccnf.SccnfError, match=f"{part.name} is damaged"):
         guide.infer("data.csv", checkpoint="kept").save("out.csv")
-    monkeypatch.setattr("sccnf.inference.shelf.MOST_IN_MEMORY", 10_000)
+    monkeypatch.setattr("sccnf.results.store.MOST_IN_MEMORY", 10_000)
     with pytest.raises(sccnf.SccnfError, match="give a `checkpoint` folder, or do without draws"):
         guide.infer("data.csv")
 
 
 def test_a_mode_lost_in_the_last_piece_is_searched_for_in_the_first(monkeypatch):
     monkeypatch.setattr(spool, "SETS_READ_AT_ONCE", PIECE)
-    monkeypatch.setattr("sccnf.inference.ladder.TRUSTED_KL", np.inf)
+    monkeypatch.setattr("sccnf.samplers.stages.TRUSTED_KL", np.inf)
     monkeypatch.setattr(run, "_FEWEST_AUDITED", 3)
     calls, answer = [], run.Answerer.__call__
     monkeypatch.setattr(run.Answerer, "__call__", lambda *x: calls.append((x[2].index, x[2].search_all)) or answer(*x))
@@ -247,7 +250,7 @@ def test_a_team_answers_each_piece_once_and_a_killed_member_loses_none(folder):
 
 TEAM = f"""
 import os, numpy as np, torch, sccnf
-from sccnf.inference import spool
+from sccnf.batch import shards as spool
 from sccnf.training.loop import fit
 from sccnf.training.schedule import Schedule
 rank, spool.SETS_READ_AT_ONCE = os.environ["RANK"], {PIECE}
@@ -300,7 +303,7 @@ def test_a_teams_training_loses_no_step_when_a_member_is_killed(folder):
 def test_runs_that_share_a_folder_keep_their_own_data_and_answers(tmp_path, guide):
     first, second, others = {"x": [1.0], "y": [-5.0]}, {"x": [1.0], "y": [5.0]}, []
 
-    def trained():  # by now the first table is on the shelf
+    def trained():  # by now the first table is on the store
         others.append(guide.infer(second, checkpoint=tmp_path))
         return guide._trained
 

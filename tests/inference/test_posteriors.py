@@ -10,10 +10,11 @@ from scipy import special, stats
 
 import sccnf
 from benchmarks import posteriordb
-from sccnf.inference import ladder, search
-from sccnf.inference.answers import summarise
-from sccnf.inference.noise import Noise, keys_of
-from sccnf.inference.weights import weigh
+from sccnf.results.answers import summarise
+from sccnf.samplers import search
+from sccnf.samplers import stages as ladder
+from sccnf.samplers.noise import Noise, keys_of
+from sccnf.samplers.weights import weigh
 
 EXAMPLES = files("sccnf.models")
 
@@ -74,8 +75,8 @@ def only_smc(monkeypatch):
     """Leave the top rung alone, with a reference that is far too wide."""
     monkeypatch.setattr(ladder, "FLOW_BUDGET", 1)
     monkeypatch.setattr(ladder, "ADAPTED_BUDGET", 1)
-    monkeypatch.setattr("sccnf.inference.mixture._MOST_ROUNDS", 0)
-    monkeypatch.setattr("sccnf.inference.search.Curvature.is_affordable", lambda instance: False)
+    monkeypatch.setattr("sccnf.samplers.mixture._MOST_ROUNDS", 0)
+    monkeypatch.setattr("sccnf.samplers.search.Curvature.is_affordable", lambda instance: False)
 
 
 def test_smc_alone_finds_the_closed_form(only_smc):

@@ -9,14 +9,14 @@ import torch
 from scipy import special, stats
 
 import sccnf
-from sccnf.compiler.program import Extent
+from sccnf.compiler.frontend.program import ShapeSignature
+from sccnf.data.named import bind_values
+from sccnf.laplace.curvature import Curvature
 from sccnf.runtime import prior
-from sccnf.runtime.curvature import Curvature
-from sccnf.runtime.named import bind_values
 
 
 def instance_of(source):
-    return sccnf.compile_source(source)._binder("cpu").runtime.at(Extent())
+    return sccnf.compile_source(source)._binder("cpu").runtime.at(ShapeSignature())
 
 
 def test_joint_density_of_the_circuit_matches_scipy():
@@ -105,8 +105,8 @@ def test_sums_over_random_graphs_of_discrete_latents_match_enumeration(mode):
         rng, names, lines = np.random.default_rng(seed), [], []
         for name in ["m", *rng.permutation(["a", "b", "c", "d", "y0", "y1"])]:
             mean = " + ".join(f"{rng.normal():.2f} * {x}" for x in names if rng.random() < 0.4) or "0"
-            law = f"Binomial({1 + (name == 'b')}, logits={mean})" if name in "abcd" else f"Normal({mean}, 1)"
-            lines.append(f"{'observe ' * (name[0] == 'y')}{name} ~ {law}")
+            distribution = f"Binomial({1 + (name == 'b')}, logits={mean})" if name in "abcd" else f"Normal({mean}, 1)"
+            lines.append(f"{'observe ' * (name[0] == 'y')}{name} ~ {distribution}")
             names.append(name)
         lines += [f"observe w{x} ~ Normal({x}, 1)" for x in "abcdm" if rng.random() < 0.5 or x == "m"]
         model = sccnf.compile_source("\n".join(lines), inverse=mode)

@@ -6,7 +6,7 @@ import torch
 from scipy import integrate, special, stats
 
 import sccnf
-from sccnf.compiler.distributions import SIGNATURES, WRAPPERS
+from sccnf.compiler.frontend.families import FAMILIES, WRAPPERS
 from sccnf.runtime.kernel import KERNELS
 
 SCALAR = {
@@ -42,17 +42,21 @@ SCALAR = {
     "GammaPoisson(2.5, 0.5)": stats.nbinom(2.5, 1 / 3),
     "Categorical([1, 2, 3, 4])": stats.rv_discrete(values=(range(4), [0.1, 0.2, 0.3, 0.4])),
 }
-WITH_TAILS = [law for law in SCALAR if SIGNATURES[law.partition("(")[0]].has_tails and "e" not in law.partition("(")[2]]
+WITH_TAILS = [
+    distribution
+    for distribution in SCALAR
+    if FAMILIES[distribution.partition("(")[0]].has_tails and "e" not in distribution.partition("(")[2]
+]
 VECTOR = ("Dirichlet", "Multinomial", "MultivariateNormal", "LKJ", "LKJCholesky")
 DRAWS = 20_000
 
 
-def observed(law):
-    return sccnf.compile_source(f"z ~ Uniform(0, 1)\nobserve y ~ {law}")
+def observed(distribution):
+    return sccnf.compile_source(f"z ~ Uniform(0, 1)\nobserve y ~ {distribution}")
 
 
-def log_prob(law, y):
-    return observed(law).log_prob({"z": 0.5, "y": np.array(y, float)}).numpy()
+def log_prob(distribution, y):
+    return observed(distribution).log_prob({"z": 0.5, "y": np.array(y, float)}).numpy()
 
 
 def log_density(truth, x):
@@ -64,44 +68,44 @@ def log_density(truth, x):
 
 
 def assert_distributed(draws, cdf):
-    """The Dvoretzky-Kiefer-Wolfowitz bound, which holds for discrete laws too, at a level of 1e-6."""
+    """The Dvoretzky-Kiefer-Wolfowitz bound, which holds for discrete distributions too, at a level of 1e-6."""
     points = np.quantile(draws, np.linspace(0.01, 0.99, 50), method="lower")
     assert np.abs((draws[:, None] <= points).mean(0) - cdf(points)).max() < np.sqrt(np.log(2e6) / (2 * len(draws)))
 
 
 def test_every_signature_has_a_kernel_and_a_row_here():
-    assert KERNELS.keys() == SIGNATURES.keys() | WRAPPERS.keys()
-    assert {law.partition("(")[0] for law in SCALAR} | set(VECTOR) == SIGNATURES.keys()
+    assert KERNELS.keys() == FAMILIES.keys() | WRAPPERS.keys()
+    assert {distribution.partition("(")[0] for distribution in SCALAR} | set(VECTOR) == FAMILIES.keys()
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
-@pytest.mark.parametrize("law", SCALAR)
-def test_density_matches_scipy_and_is_zero_outside_the_support(law):
-    truth = SCALAR[law]
+@pytest.mark.parametrize("distribution", SCALAR)
+def test_density_matches_scipy_and_is_zero_outside_the_support(distribution):
+    truth = SCALAR[distribution]
     x = truth.ppf([1e-4, 0.1, 0.5, 0.9, 1 - 1e-4])
-    np.testing.assert_allclose(log_prob(law, x), log_density(truth, x), rtol=1e-7, atol=1e-7)
+    np.testing.assert_allclose(log_prob(distribution, x), log_density(truth, x), rtol=1e-7, atol=1e-7)
     low, high = truth.support()
     outside = [point for point in (low - 1, high + 1, x[2] + 0.5, np.inf) if not log_density(truth, point) > -np.inf]
-    assert (log_prob(law, [np.inf] if law.startswith("VonMises") else outside) == -np.inf).all()
+    assert (log_prob(distribution, [np.inf] if distribution.startswith("VonMises") else outside) == -np.inf).all()
 
 
-@pytest.mark.parametrize("law", SCALAR)
+@pytest.mark.parametrize("distribution", SCALAR)
 @pytest.mark.parametrize("role", ["observe ", ""])
-def test_draws_match_scipy(law, role):
-    draws = sccnf.compile_source(f"z ~ Uniform(0, 1)\n{role}y ~ {law}").simulate(DRAWS, seed=0)["y"].numpy()
-    assert_distributed(draws, SCALAR[law].cdf)
+def test_draws_match_scipy(distribution, role):
+    draws = sccnf.compile_source(f"z ~ Uniform(0, 1)\n{role}y ~ {distribution}").simulate(DRAWS, seed=0)["y"].numpy()
+    assert_distributed(draws, SCALAR[distribution].cdf)
 
 
-def unconstrained_density(law, u):
-    model = sccnf.compile_source(f"x ~ {law}\nobserve y ~ Normal(sum(x), 1)")
-    instance = model._binder("cpu").runtime.at(sccnf.api.Extent())
+def unconstrained_density(distribution, u):
+    model = sccnf.compile_source(f"x ~ {distribution}\nobserve y ~ Normal(sum(x), 1)")
+    instance = model._binder("cpu").runtime.at(sccnf.api.ShapeSignature())
     return instance.log_joint(u[..., None], torch.full((1, 1), torch.nan, dtype=torch.float64))[:, 0].exp().numpy()
 
 
 @pytest.mark.parametrize(
-    "law",
+    "distribution",
     [
-        *(law for law, truth in SCALAR.items() if hasattr(getattr(truth, "dist", None), "pdf")),
+        *(distribution for distribution, truth in SCALAR.items() if hasattr(getattr(truth, "dist", None), "pdf")),
         "Truncated(Normal(0, 1), low=1)",
         "Truncated(Gamma(2, 1), high=1)",
         "Truncated(StudentT(3), high=-2)",
@@ -113,16 +117,16 @@ def unconstrained_density(law, u):
         "LKJ(2, 1.5)",
     ],
 )
-def test_unconstrained_density_integrates_to_one(law):
+def test_unconstrained_density_integrates_to_one(distribution):
     t = np.linspace(-14, 14, 200_001)
     total = integrate.trapezoid(
-        np.nan_to_num(unconstrained_density(law, torch.tensor(np.sinh(t))[None])) * np.cosh(t), t
+        np.nan_to_num(unconstrained_density(distribution, torch.tensor(np.sinh(t))[None])) * np.cosh(t), t
     )
     assert total == pytest.approx(1, abs=2e-4)
 
 
 @pytest.mark.parametrize(
-    "law",
+    "distribution",
     [
         "Dirichlet([2, 1, 3])",
         "Ordered(Normal(zeros(2), 1))",
@@ -131,20 +135,22 @@ def test_unconstrained_density_integrates_to_one(law):
         "LKJCholesky(3, 2)",
     ],
 )
-def test_unconstrained_density_of_a_vector_integrates_to_one(law):
-    axis = torch.linspace(-4, 4, 61).double() if "LKJ" in law else torch.linspace(-13, 13, 521).double()
-    grid = torch.cartesian_prod(*[axis] * (3 if "LKJ" in law else 2)).T
-    assert unconstrained_density(law, grid).sum() * (axis[1] - axis[0]) ** len(grid) == pytest.approx(1, abs=1e-3)
+def test_unconstrained_density_of_a_vector_integrates_to_one(distribution):
+    axis = torch.linspace(-4, 4, 61).double() if "LKJ" in distribution else torch.linspace(-13, 13, 521).double()
+    grid = torch.cartesian_prod(*[axis] * (3 if "LKJ" in distribution else 2)).T
+    assert unconstrained_density(distribution, grid).sum() * (axis[1] - axis[0]) ** len(grid) == pytest.approx(
+        1, abs=1e-3
+    )
 
 
-@pytest.mark.parametrize("law", WITH_TAILS)
+@pytest.mark.parametrize("distribution", WITH_TAILS)
 @pytest.mark.parametrize("levels", [(0.3, 0.8), (1e-9, 1e-6), (1 - 1e-5, 1 - 1e-7)])
-def test_truncation_and_censoring_match_scipy(law, levels):
-    truth = SCALAR[law]
+def test_truncation_and_censoring_match_scipy(distribution, levels):
+    truth = SCALAR[distribution]
     low, high = truth.ppf(levels).tolist()
     below = low - 1 if hasattr(truth.dist, "pmf") else low
     mass = truth.cdf(high) - truth.cdf(below) if levels[0] < 0.5 else truth.sf(below) - truth.sf(high)
-    truncated, inside = f"Truncated({law}, low={low!r}, high={high!r})", truth.ppf(np.mean(levels))
+    truncated, inside = f"Truncated({distribution}, low={low!r}, high={high!r})", truth.ppf(np.mean(levels))
     assert log_prob(truncated, inside)[0] == pytest.approx(log_density(truth, inside) - np.log(mass), abs=1e-5)
     assert (log_prob(truncated, [low - 1, high + 1]) == -np.inf).all()
     draws = observed(truncated).simulate(1500, seed=0)["y"].numpy()
@@ -159,15 +165,15 @@ def test_truncation_and_censoring_match_scipy(law, levels):
     )
 
     np.testing.assert_allclose(
-        log_prob(f"Censored({law}, low={low!r})", [low, low - 7]), truth.logcdf(low), rtol=1e-6, atol=1e-9
+        log_prob(f"Censored({distribution}, low={low!r})", [low, low - 7]), truth.logcdf(low), rtol=1e-6, atol=1e-9
     )
     np.testing.assert_allclose(
-        log_prob(f"Censored({law}, high={low!r})", [low, low + 7]), truth.logsf(below), rtol=1e-6, atol=1e-9
+        log_prob(f"Censored({distribution}, high={low!r})", [low, low + 7]), truth.logsf(below), rtol=1e-6, atol=1e-9
     )
 
 
 @pytest.mark.parametrize(
-    ("law", "limit", "expected"),
+    ("distribution", "limit", "expected"),
     [
         ("Normal(0, 1)", 1000, special.log_ndtr(-1000)),
         ("Gamma(2, 1)", 5000, -5000 + np.log(5001)),
@@ -176,15 +182,15 @@ def test_truncation_and_censoring_match_scipy(law, levels):
         ("Poisson(1)", 400, special.logsumexp(stats.poisson(1).logpmf(np.arange(400, 500)))),
     ],
 )
-def test_tails_stay_accurate_where_they_underflow(law, limit, expected):
-    assert log_prob(f"Censored({law}, high={limit})", limit)[0] == pytest.approx(expected, rel=1e-9)
+def test_tails_stay_accurate_where_they_underflow(distribution, limit, expected):
+    assert log_prob(f"Censored({distribution}, high={limit})", limit)[0] == pytest.approx(expected, rel=1e-9)
 
 
 COVARIANCE = np.array([[2, 0.6], [0.6, 1]])
 
 
 @pytest.mark.parametrize(
-    ("law", "truth"),
+    ("distribution", "truth"),
     [
         ("Dirichlet([2, 0.5, 3])", stats.dirichlet([2, 0.5, 3])),
         ("MultivariateNormal(zeros(20), 1 + z * 2 * eye(20))", stats.multivariate_normal(cov=1 + np.eye(20))),
@@ -201,11 +207,11 @@ COVARIANCE = np.array([[2, 0.6], [0.6, 1]])
         ),
     ],
 )
-def test_vector_laws_match_scipy(law, truth):
-    fixed = observed(law.replace("z * 2", "1"))
+def test_vector_laws_match_scipy(distribution, truth):
+    fixed = observed(distribution.replace("z * 2", "1"))
     draws, others = fixed.simulate(DRAWS, seed=0)["y"].numpy(), truth.rvs(DRAWS, random_state=0)
-    expected = [truth.logpmf(x) if "Multinomial" in law else truth.logpdf(x) for x in draws[:20]]
-    np.testing.assert_allclose(log_prob(law, draws[:20]), expected, rtol=1e-9)
+    expected = [truth.logpmf(x) if "Multinomial" in distribution else truth.logpdf(x) for x in draws[:20]]
+    np.testing.assert_allclose(log_prob(distribution, draws[:20]), expected, rtol=1e-9)
     for direction in np.random.default_rng(0).normal(size=(4, draws.shape[1])):
         assert stats.ks_2samp(draws @ direction, others @ direction).pvalue > 1e-5
 
@@ -219,12 +225,12 @@ def test_every_lkj_correlation_has_the_same_beta_law(size, concentration):
 
 
 def test_a_mixture_picks_one_component_for_all_other_axes():
-    law = "Mixture([1, 3], Normal([[0, 1], [10, 12]], [[1], [0.5]]))"
+    distribution = "Mixture([1, 3], Normal([[0, 1], [10, 12]], [[1], [0.5]]))"
     expected = np.log(
         0.25 * stats.norm([0, 1]).pdf([5, 6]).prod() + 0.75 * stats.norm([10, 12], 0.5).pdf([5, 6]).prod()
     )
-    assert log_prob(law, [5, 6])[0] == pytest.approx(expected)
-    is_second = observed(law).simulate(DRAWS, seed=0)["y"].numpy() > 6.5
+    assert log_prob(distribution, [5, 6])[0] == pytest.approx(expected)
+    is_second = observed(distribution).simulate(DRAWS, seed=0)["y"].numpy() > 6.5
     assert (is_second[:, 0] == is_second[:, 1]).all() and is_second.mean() == pytest.approx(0.75, abs=0.015)
 
 
@@ -239,7 +245,7 @@ def test_ordered_draws_are_order_statistics():
 
 
 @pytest.mark.parametrize(
-    "law",
+    "distribution",
     [
         "Normal(0, z - 1)",
         "Gamma(z - 1, 1)",
@@ -251,10 +257,10 @@ def test_ordered_draws_are_order_statistics():
         "MultivariateNormal([0, 0], [[z, 1], [1, z]])",
     ],
 )
-def test_a_parameter_out_of_range_gives_no_draw_and_no_density(law):
+def test_a_parameter_out_of_range_gives_no_draw_and_no_density(distribution):
     with pytest.warns(sccnf.SccnfWarning, match="100% of"):
-        draws = observed(law).simulate(5, seed=0)["y"]
-    assert draws.isnan().all() and (log_prob(law, np.ones(draws.shape)) == -np.inf).all()
+        draws = observed(distribution).simulate(5, seed=0)["y"]
+    assert draws.isnan().all() and (log_prob(distribution, np.ones(draws.shape)) == -np.inf).all()
 
 
 def test_a_probability_of_zero_is_not_rounded_up():

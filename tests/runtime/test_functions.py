@@ -7,7 +7,7 @@ from scipy import integrate
 from torch.nn import functional
 
 import sccnf
-from sccnf.compiler.primitives import PRIMITIVES
+from sccnf.compiler.frontend.primitives import PRIMITIVES
 from sccnf.runtime.functions import KERNELS
 
 X = np.random.default_rng(0).uniform(0.1, 0.9, (2, 3, 4))

@@ -46,7 +46,9 @@ def test_padded_data_sets_keep_their_density(body):
     groups, u = binder.bind(ragged(np.random.default_rng(0))).groups, torch.randn(2, 4, 1).double()
 
     def densities(groups):
-        parts = [(x.rows, binder.runtime.at(x.extent).log_joint(u.expand(-1, -1, len(x.rows)), x.data)) for x in groups]
+        parts = [
+            (x.rows, binder.runtime.at(x.signature).log_joint(u.expand(-1, -1, len(x.rows)), x.data)) for x in groups
+        ]
         return torch.cat([part for _, part in parts], 1)[:, np.concatenate([rows for rows, _ in parts]).argsort()]
 
     merged = merge_by_padding(binder.runtime, groups)

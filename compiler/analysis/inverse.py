@@ -1,0 +1,181 @@
+"""The inverse factorisation: an order in which to draw the latents, and what each needs to see."""
+
+from collections import defaultdict
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from sccnf.compiler import limits
+from sccnf.compiler.analysis.dependencies import EMPTY
+from sccnf.compiler.analysis.graph import Graph, too_many_edges
+from sccnf.compiler.analysis.nami import Eliminated, eliminate, to_bits
+from sccnf.compiler.errors import CompileError
+from sccnf.compiler.frontend.program import Constant, Ints, Site
+
+Mode = Literal["forward", "reverse"]
+MODES = ("auto", "forward", "reverse")
+
+
+@dataclass(frozen=True, eq=False)
+class Inverse:
+    """Each list is in sampling order, and the lists are drawn one after another.
+
+    Attributes:
+        continuous: The latents that the flow draws.
+        hidden: Discrete latents, which are summed out and then drawn given the rest; or noise.
+        barren: Latents with no observed descendant, drawn last from their own priors.
+        parents: The latent inverse parents of every latent.
+        edges: All inverse edges, from latents and from data.
+    """
+
+    graph: Graph
+    mode: Mode
+    continuous: tuple[int, ...]
+    hidden: tuple[int, ...]
+    barren: tuple[int, ...]
+    parents: dict[int, tuple[int, ...]]
+    edges: int
+
+    @cached_property
+    def rank(self) -> dict[int, int]:
+        return {latent: k for k, latent in enumerate(self.continuous + self.hidden + self.barren)}
+
+    def last_drawn(self, latents: Iterable[int]) -> int:
+        return max(latents, key=self.rank.__getitem__, default=-1)
+
+    @cached_property
+    def tree(self) -> dict[int, int]:
+        """The elimination tree: whom each latent hands its data on to, or -1."""
+        return {latent: self.last_drawn(self.parents[latent]) for latent in self.continuous + self.hidden}
+
+    @cached_property
+    def buckets(self) -> dict[Site, Ints]:
+        """For each factor of each site, the first of its latents to be eliminated, or -1."""
+        return {
+            site: np.broadcast_to([self.last_drawn(scope) for scope in self.graph.scopes(site)], site.factors)
+            for site in self.graph.program.body.sites
+        }
+
+    def local_data(self) -> dict[int, set[int]]:
+        """The data in each latent's own bucket."""
+        local: dict[int, set[int]] = defaultdict(set)
+        for site, buckets in self.buckets.items():
+            for bucket, (own, _, parents) in zip(buckets.tolist(), self.graph.factors(site), strict=True):
+                local[bucket].update(parents, own if site.is_data else ())
+        return local
+
+    def data_parents(self) -> dict[int, Ints]:
+        """Each latent's inverse parents among the data: all in its subtree. Quadratic on a chain."""
+        parts = {latent: [np.array(sorted(data), np.int64)] for latent, data in self.local_data().items()}
+        found = {}
+        for latent in reversed(self.rank):
+            found[latent] = np.unique(np.concatenate(parts.pop(latent, [np.zeros(0, np.int64)])))
+            parts.setdefault(self.tree.get(latent, -1), []).append(found[latent])
+        for site in self.graph.latents.sites:  # a barren draw's coordinates share its bucket
+            for own, _, _ in self.graph.factors(site):
+                if own[0] not in self.tree:
+                    found |= dict.fromkeys(own, found[own[-1]])
+        return found
+
+
+def invert(graph: Graph, mode: str = "auto") -> Inverse:
+    """``auto`` runs both modes side by side, always the one with fewer edges so far, until one ends."""
+    informed = _informed(graph)
+    sites = graph.latents.sites
+    hidden = [k for site in sites if _is_hidden(site) for k in graph.latents.of(site).ravel().tolist() if k in informed]
+    for site in dict.fromkeys(map(graph.latents.site, hidden)):
+        _check_summable(site, graph)
+    neighbours, data = _moralise(graph, informed)
+    children: list[list[int]] = [[] for _ in graph.parents]
+    for latent in informed:
+        for parent in graph.parents[latent]:
+            children[parent].append(latent)
+
+    phases = (hidden, sorted(informed.difference(hidden)))
+    runs: dict[Mode, Generator[tuple[int, int], None, list[Eliminated]]] = {}
+    if mode != "forward":
+        runs["reverse"] = eliminate(list(neighbours), list(data), children, phases)
+    if mode != "reverse":
+        runs["forward"] = eliminate(list(neighbours), list(data), graph.parents, phases)
+    committed = dict.fromkeys(runs, 0)
+    while committed:
+        ahead = min(committed, key=committed.__getitem__)
+        try:
+            committed[ahead], between_latents = next(runs[ahead])
+        except StopIteration as finished:
+            return _assemble(graph, ahead, finished.value[::-1], len(hidden))
+        if between_latents > limits.INVERSE_EDGES:
+            del committed[ahead]
+    raise too_many_edges(max(sites, key=lambda site: site.factors))
+
+
+def _is_hidden(site: Site) -> bool:
+    return site.role == "noise" or site.is_discrete
+
+
+def _informed(graph: Graph) -> set[int]:
+    """The latents with an observed descendant. The coordinates of one draw stay together."""
+    draws = {k: (own, parents) for site in graph.latents.sites for own, parents, _ in graph.factors(site) for k in own}
+    pending = list(EMPTY.union(*(scope for site in graph.data.sites for scope in graph.latent_parents[site])))
+    if any(site.role == "noise" for site in graph.latents.sites):  # a prior might read the noise
+        pending += [k for k in draws if graph.latents.site(k).role == "latent"]
+    informed: set[int] = set()
+    while pending:
+        if (latent := pending.pop()) not in informed:
+            informed.update(draws[latent][0])
+            pending += draws[latent][1]
+    return informed
+
+
+def _check_summable(site: Site, graph: Graph) -> None:
+    if site.role == "noise" or site.distribution is None:
+        return
+    low, high = site.distribution.support.low, site.distribution.support.high
+    if not graph.program.has_density:
+        hint = "write `noise` before it, or give every observation a distribution"
+        raise CompileError(f"the discrete latent `{site.name}` needs a model with a density", site.span, hint)
+    if site.event or not isinstance(low, Constant) or not isinstance(high, Constant) or np.isinf(high.value).any():
+        raise CompileError(
+            f"the discrete latent `{site.name}` has no fixed, finite set of values to sum over",
+            site.span,
+            "for data, write `observe` before it; a latent count is summed out exactly once it is bounded, "
+            "as in `Truncated(Poisson(rate), high=100)`",
+        )
+
+
+def _moralise(graph: Graph, informed: set[int]) -> tuple[list[int], list[int]]:
+    """Each latent's neighbours among the latents and among the data."""
+    cliques: dict[frozenset[int], list[int]] = defaultdict(list)
+    for site in graph.program.body.sites:
+        scopes = graph.scopes(site)
+        if len(scopes) == 1:
+            own = graph.data.of(site).ravel().tolist() if site.is_data else []
+            cliques[scopes[0]] += [*own, *EMPTY.union(*graph.data_parents[site])]
+            continue
+        for scope, (own, _, parents) in zip(scopes, graph.factors(site), strict=True):
+            cliques[scope] += [*own, *parents] if site.is_data else parents
+    neighbours, data = [0] * len(graph.latents), [0] * len(graph.latents)
+    for scope, seen in cliques.items():
+        if scope <= informed:
+            if len(scope) ** 2 > 2 * limits.INVERSE_EDGES:
+                raise too_many_edges(graph.latents.site(max(scope)))
+            scope_bits, seen_bits = to_bits(scope), to_bits(seen)
+            for latent in scope:
+                neighbours[latent] |= scope_bits ^ (1 << latent)
+                data[latent] |= seen_bits
+    return neighbours, data
+
+
+def _assemble(graph: Graph, mode: Mode, drawn: list[Eliminated], hidden: int) -> Inverse:
+    parents = {step.latent: step.parents for step in drawn}
+    edges = sum(len(step.parents) + step.data_count for step in drawn)
+    order, flowing = tuple(parents), len(drawn) - hidden
+    barren = graph.in_written_order([latent for latent in range(len(graph.latents)) if latent not in parents])
+    for site in graph.latents.sites:
+        for own, _, data in graph.factors(site):
+            edges += sum(len(graph.parents[k]) + len(data) for k in own if k not in parents)
+    parents |= {latent: tuple(sorted(graph.parents[latent])) for latent in barren}
+    return Inverse(graph, mode, order[:flowing], order[flowing:], tuple(barren), parents, edges)

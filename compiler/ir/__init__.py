@@ -1,0 +1,1 @@
+"""The density as loops over scalar formulas, with its distributions and its derivatives."""

@@ -1,0 +1,1 @@
+"""Running a density, as torch operations or as native code."""

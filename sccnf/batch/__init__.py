@@ -1,0 +1,1 @@
+"""Answering a table in shards, with checkpoints and threads."""

@@ -1,0 +1,1 @@
+"""Binding tables to a model, and simulating tables from it."""

@@ -1,0 +1,70 @@
+"""One signature's wiring, on the device."""
+
+from functools import cached_property
+
+import numpy as np
+from torch import Tensor
+
+from sccnf.backends.instance import Instance
+from sccnf.cnf.masked import Families
+from sccnf.compiler.analysis.plates import Layout
+from sccnf.compiler.frontend.program import Ints
+from sccnf.laplace.curvature import Curvature
+
+MESSAGE_HOPS = 3
+
+
+class GraphIndices:
+    def __init__(self, instance: Instance, layout: Layout) -> None:
+        self.instance, self.mask, self._wiring = instance, instance.mask, layout.wire(instance.mask)
+        wiring, tensor = self._wiring, instance.store.tensor
+        self.families, self.parents = tensor(wiring.families), tensor(wiring.parents)
+        self.neighbours = tensor(wiring.neighbours)
+        self.direct, self.direct_slots = tensor(wiring.direct), tensor(wiring.direct_slots)
+        self.rows = [tensor(rows.data) for rows in wiring.rows.values()]
+        self._tree = np.append(np.where(self.mask.tree < 0, len(self), self.mask.tree), len(self))
+        self.row_nodes = [tensor(rows.nodes) for rows in wiring.rows.values()]
+        self.single_reach = [self._single_reach(rows.nodes) for rows in wiring.rows.values()]
+        self.all_families = self._families(slice(None))
+        self.levels = [(nodes, self._families(nodes)) for nodes in self.mask.levels]
+
+    def __len__(self) -> int:
+        return len(self.mask)
+
+    @cached_property
+    def curvature(self) -> Curvature:
+        return Curvature(self.instance)
+
+    @cached_property
+    def ancestors(self) -> list[Tensor]:
+        """Each node's ancestor one, two and more steps up the tree; the spare node where there is none."""
+        hops = [self._tree]
+        while len(hops) < MESSAGE_HOPS:
+            hops.append(self._tree[hops[-1]])
+        return [self.instance.store.tensor(hop[:-1]) for hop in hops]
+
+    @cached_property
+    def doubling(self) -> list[Tensor]:
+        """The same for 1, 2, 4 and more steps, as far as any node has one."""
+        hops, hop = [], self._tree
+        while (hop < len(self)).any():
+            hops.append(self.instance.store.tensor(hop[:-1]))
+            hop = hop[hop]
+        return hops
+
+    def _families(self, nodes: slice) -> Families:
+        """A slice where possible, which takes weights without copying them."""
+        chosen = self._wiring.families[nodes]
+        if len(chosen) and (np.diff(chosen) == 1).all():
+            return slice(int(chosen[0]), int(chosen[-1]) + 1)
+        return self.families[nodes]
+
+    def _single_reach(self, nodes: Ints) -> Tensor | None:
+        """If all rows go to one node, as is usual: marks on the path from it to the root, and on it alone."""
+        if len(np.unique(nodes)) != 1:
+            return None
+        reach, node = np.zeros((2, len(self), 1, 1), np.float32), nodes[0]
+        reach[1, node] = 1
+        while node < len(self):
+            reach[0, node], node = 1, self._tree[node]
+        return self.instance.store.tensor(reach)

@@ -1,0 +1,134 @@
+"""q(latents | data) for one model at every signature."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from sccnf.backends.batching import in_pieces
+from sccnf.backends.runtime import Runtime
+from sccnf.cnf.masked import MaskedLayer
+from sccnf.compiler.analysis.plates import LAYOUT_VERSION, plan_layout
+from sccnf.compiler.frontend.program import ShapeSignature
+from sccnf.compiler.sizes import free_sizes, resize
+from sccnf.errors import SccnfError
+from sccnf.guide.encoder import Encoder
+from sccnf.guide.ffjord import Ffjord
+from sccnf.guide.flow import Context, Flow
+from sccnf.guide.indices import GraphIndices
+from sccnf.guide.plain import PlainEncoder
+from sccnf.guide.preparation import Preparation, Prepared
+from sccnf.guide.settings import Settings
+from sccnf.guide.staged import Staged
+
+_FEWEST_SUMMARY_CHANNELS = 32
+
+
+class GuideNetwork(nn.Module):
+    """Works in unconstrained space, on the latents that are neither discrete nor barren.
+
+    ``reference`` is the largest signature that training sees. A flow with augmenting dimensions a returns
+    them after the nodes, and its density is q(u, a) / r(a), which keeps importance weights exact.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        reference: ShapeSignature,
+        settings: Settings,
+        has_blanks: bool,
+        layout_version: int = LAYOUT_VERSION,
+    ) -> None:
+        super().__init__()
+        self.runtime, self.reference, self.settings = runtime, reference, settings
+        program = runtime.at(reference).program
+        changes = {size: 1 + k for k, size in enumerate(free_sizes(runtime.compilation, program))}
+        resized = resize(runtime.compilation, program, changes)
+        if resized is not None and settings.mask != "faithful":
+            raise SccnfError(f"a {settings.mask} mask needs fixed sizes: give them with --set")
+        self.layout = layout = plan_layout(runtime.at(reference).mask, resized, layout_version)
+        indices, channels = self.indices(reference), settings.channels
+        self.preparation = Preparation(layout, indices, settings.start, has_blanks)
+        encoder, nodes = (PlainEncoder, 1) if settings.mask == "none" else (Encoder, len(layout.families))
+        self.encoder = encoder(self.preparation, indices, max(channels, _FEWEST_SUMMARY_CHANNELS))
+        self.flow: Flow = Staged(layout, channels, settings.depth, self.preparation.is_anchored)
+        if settings.flow == "ffjord":
+            self.flow = Ffjord(layout, settings)
+        gain = 1.0 if settings.flow == "staged" else 0.4
+        self.drive = MaskedLayer(nodes, self.encoder.outputs, self.flow.drive_channels, None, gain=gain)
+        self.to(runtime.device)
+
+    @property
+    def ignores_blank_rows(self) -> bool:
+        return all(pool.is_exchangeable and pool.values for pool in self.layout.pools.values())
+
+    def indices(self, signature: ShapeSignature) -> GraphIndices:
+        instance = self.runtime.at(signature)
+        return instance.store.once(self.layout, lambda: GraphIndices(instance, self.layout))
+
+    def prepare(self, signature: ShapeSignature, data: Tensor) -> Prepared:
+        return self.preparation(self.indices(signature), data)
+
+    def condition(self, prepared: Prepared) -> Context:
+        indices, prior = prepared.indices, self.preparation.latents
+        parents = [indices.parents[nodes] for nodes, _ in indices.levels] + [indices.parents]
+        if not len(indices):  # every latent is discrete or barren
+            return Context(
+                indices,
+                prepared.start,
+                prepared.data.new_zeros(0, 1, len(prepared)),
+                parents,
+                prior.centre[:0],
+                prior.spread[:0],
+            )
+        if self.preparation.is_anchored:
+            parents = [*indices.curvature.pattern.parents_by_level, indices.curvature.pattern.parents]
+        drive = self.drive(self.encoder(prepared), indices.all_families)
+        return Context(
+            indices, prepared.start, drive, parents, prior.centre[indices.families], prior.spread[indices.families]
+        )
+
+    def from_noise(self, noise: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        widest = max((level.stop - level.start for level in context.indices.mask.levels), default=0)
+        return self._through(
+            self.flow.from_noise, noise, context, widest if isinstance(self.flow, Staged) else len(noise)
+        )
+
+    def to_noise(self, u: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        return self._through(self.flow.to_noise, u, context, 1 if torch.is_grad_enabled() else len(u))
+
+    def _through(
+        self, function: Callable[[Tensor, Context], tuple[Tensor, Tensor]], x: Tensor, context: Context, moving: int
+    ) -> tuple[Tensor, Tensor]:
+        """``moving`` is the most nodes that the function handles at once."""
+        if not len(x):
+            return x, x.sum(0)
+        moved, log_det = in_pieces(lambda piece: function(piece, context), x, (1 + moving) * self.settings.channels)
+        return moved, log_det
+
+    def noise(self, context: Context, draws: int) -> Tensor:
+        shape = (len(context.indices) * self.flow.copies, draws, context.drive.shape[-1])
+        return torch.randn(shape, device=context.drive.device).double()  # float64 normals cost five times more
+
+    @torch.no_grad()
+    def transport(self, noise: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        """The draws that ``noise`` leads to, and log q there."""
+        u, log_det = self.from_noise(noise, context)
+        return u, log_normal(noise) - log_det - log_normal(u[len(context.indices) :])
+
+    def sample(self, context: Context, draws: int) -> tuple[Tensor, Tensor]:
+        return self.transport(self.noise(context, draws), context)
+
+    def augmented(self, u: Tensor) -> Tensor:
+        """Add fresh augmenting dimensions to the nodes' values."""
+        return torch.cat([u, *(torch.randn_like(u) for _ in range(self.flow.copies - 1))])
+
+    def log_prob(self, u: Tensor, context: Context) -> Tensor:
+        """``u`` includes any augmenting dimensions."""
+        noise, log_det = self.to_noise(u, context)
+        return log_normal(noise) - log_det - log_normal(u[len(context.indices) :])
+
+
+def log_normal(x: Tensor) -> Tensor:
+    return -0.5 * ((x * x).sum(0) + len(x) * math.log(2 * math.pi))

@@ -1,0 +1,63 @@
+"""The closed form of du/dt = (s / w) tanh(w (u - m)) over one unit of time.
+
+With a = w (u - m), sinh a grows by the factor exp(s): a' = asinh(exp(s) sinh a). The inverse has -s.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sccnf.elementary import log, rough_asinh, rough_exp, sinh
+
+_LINEAR_BEYOND = 15.0  # out there the map is a pure shift, to within 1e-9
+
+
+def _move(u: Tensor, m: Tensor, w: Tensor, growth: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The new u, then a, a' - a, sinh a and sinh a'."""
+    a = ((u - m) * w).clamp_(-_LINEAR_BEYOND, _LINEAR_BEYOND)
+    old = sinh(a)
+    new = old * growth
+    change = rough_asinh(new).sub_(a)
+    return torch.addcdiv(u, change, w), a, change, old, new
+
+
+def apply_sinh_arcsinh(u: Tensor, m: Tensor, log_w: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:
+    """Apply each triple along axis 1 of the parameters in turn. Returns the result and log du'/du."""
+    if torch.is_grad_enabled() and any(x.requires_grad for x in (u, m, log_w, s)):
+        return _SinhArcsinh.apply(u, m, log_w, s)
+    ratio, one = torch.ones_like(u), u.new_ones(())
+    for triple in zip(m.unbind(1), rough_exp(log_w).unbind(1), rough_exp(s).unbind(1), strict=True):
+        u, _, _, old, new = _move(u, *triple)
+        ratio.mul_(torch.addcmul(one, old, old).div_(torch.addcmul(one, new, new)))  # cosh² a / cosh² a'
+    return u, torch.add(s.sum(1), log(ratio), alpha=0.5)
+
+
+class _SinhArcsinh(torch.autograd.Function):
+    """Written out, the gradient takes a few operations for all triples, where autograd takes thirty for each."""
+
+    @staticmethod
+    def forward(ctx: Any, u: Tensor, m: Tensor, log_w: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:
+        w, growth, kept, one = rough_exp(log_w), rough_exp(s), [], u.new_ones(())
+        for triple in zip(m.unbind(1), w.unbind(1), growth.unbind(1), strict=True):
+            u, *parts = _move(u, *triple)
+            kept.append(parts)
+        a, change, old, new = (torch.stack(parts, 1) for parts in zip(*kept, strict=True))
+        old_sech, new_sech = torch.addcmul(one, old, old).rsqrt_(), torch.addcmul(one, new, new).rsqrt_()
+        slopes = growth * new_sech / old_sech
+        ctx.save_for_backward(w, slopes, a, change, old.mul_(old_sech), new.mul_(new_sech))
+        return u, log(slopes.prod(1))
+
+    @staticmethod
+    def backward(ctx: Any, by_u: Tensor, by_log_slope: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        w, slopes, a, change, old_tanh, new_tanh = ctx.saved_tensors
+        by_log_slope = by_log_slope.unsqueeze(1)
+        by_a = (old_tanh - slopes * new_tanh) * by_log_slope
+        chain = [by_u]
+        for slope, direct in zip(slopes.unbind(1)[::-1], (by_a * w).unbind(1)[::-1], strict=True):
+            chain.append(torch.addcmul(direct, chain[-1], slope))
+        stacked = torch.stack(chain[::-1], 1)
+        before, after = stacked[:, :-1], stacked[:, 1:]
+        per_w = after / w
+        by_log_w = per_w * ((slopes - 1) * a - change) + by_a * a
+        return (chain[-1], after - before, by_log_w, per_w * new_tanh + (1 - new_tanh * new_tanh) * by_log_slope)

@@ -1,1 +1,0 @@
-"""Data sets to checked answers."""

@@ -1,0 +1,1 @@
+"""Models and guides as Pyro sees them."""

@@ -1,0 +1,1 @@
+"""Modes of a posterior, and the Gaussians that its curvature gives there."""

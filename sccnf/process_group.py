@@ -1,0 +1,114 @@
+"""The processes that `torchrun` started on one job. Without it, the team is this process alone.
+
+Every member must make the same calls in the same order.
+"""
+
+import atexit
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from sccnf.devices import HOST
+from sccnf.errors import SccnfError
+
+_ALONE = "SCCNF_ALONE"
+_FIRST_WAIT = timedelta(minutes=5)
+_PATIENCE = timedelta(days=7)  # one member may finish its share long before another; a dead one shows at once
+
+
+class ProcessGroupError(SccnfError):
+    """Another member has stopped."""
+
+
+@dataclass(frozen=True)
+class ProcessGroup:
+    rank: int = 0
+    size: int = 1
+    group: Any = None
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == 0
+
+    def share(self, content: bytes, source: int = 0) -> bytes:
+        """The ``content`` that one member gives."""
+        if self.size == 1:
+            return content
+        length = torch.tensor(len(content), device=HOST)
+        with _in_contact():
+            dist.broadcast(length, source, self.group)
+            buffer = np.frombuffer(content, np.uint8).copy() if self.rank == source else np.empty(int(length), np.uint8)
+            dist.broadcast(torch.from_numpy(buffer), source, self.group)
+        return buffer.tobytes()
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every member's value, which must suit JSON."""
+        return [json.loads(self.share(json.dumps(value).encode(), source)) for source in range(self.size)]
+
+    def wait(self) -> None:
+        self.gather(None)
+
+    def mean(self, *numbers: float) -> Sequence[float]:
+        if self.size == 1:
+            return numbers
+        return (self.sum(torch.tensor(numbers, dtype=torch.float64, device=HOST)) / self.size).tolist()
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """In place."""
+        if self.size > 1:
+            with _in_contact():
+                dist.all_reduce(tensor, group=self.group)
+        return tensor
+
+    @torch.no_grad()
+    def follow_leader(self, tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors if self.size > 1 else ():
+            tensor.copy_(self.sum(tensor.contiguous() * self.is_leader))
+
+
+def is_launched() -> bool:
+    return dist.is_available() and dist.is_torchelastic_launched() and not os.environ.get(_ALONE)
+
+
+def is_leader() -> bool:
+    """Without waiting for the others."""
+    return not is_launched() or os.environ.get("RANK", "0") == "0"
+
+
+@cache
+def current_group() -> ProcessGroup:
+    if not is_launched():
+        return ProcessGroup()
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+    try:
+        if not dist.is_initialized():
+            dist.init_process_group(backend, timeout=_FIRST_WAIT)
+            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        dist.monitored_barrier(dist.new_group(timeout=_FIRST_WAIT, backend="gloo"), _FIRST_WAIT)
+        group = dist.new_group(timeout=_PATIENCE, backend=backend)
+    except RuntimeError as error:
+        raise ProcessGroupError(
+            f"the other processes that torchrun started did not join this job. Make the same calls in all of them, "
+            f"or set {_ALONE}=1 for each to work alone ({str(error).splitlines()[0]})"
+        ) from error
+    return ProcessGroup(dist.get_rank(), dist.get_world_size(), group)
+
+
+@contextmanager
+def _in_contact() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise ProcessGroupError(
+            f"lost contact with another process of this job: {str(error).splitlines()[0]}"
+        ) from error

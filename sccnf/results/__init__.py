@@ -1,0 +1,1 @@
+"""Summaries, draws and predictions."""

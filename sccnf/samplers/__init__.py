@@ -1,0 +1,1 @@
+"""From a density and a proposal to a checked answer."""

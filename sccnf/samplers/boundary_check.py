@@ -1,0 +1,51 @@
+"""Whether a posterior runs into a region where the model cannot be computed, or is lost in rounding.
+
+There the density counts as 0. That is harmless far from the posterior. Close to it, the cause may as well
+be an overflow or a rounding error as a true bound, and then the answer would be cut short.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from sccnf.backends.instance import Instance
+from sccnf.runtime.prior import draw_prior
+
+_MOST_UNDEFINED = 1  # of the nudged draws
+_FINEST_SPREAD = 1e-14  # of a value, which is a few dozen roundings
+_TRIED_DRAWS, _NAMED_CELLS = 64, 6
+
+
+def cut_short(instance: Instance, u: Tensor, data: Tensor) -> list[str]:
+    """For each data set the reason, or nothing. ``u`` holds a few dozen equally weighted posterior draws."""
+    nudge, discrete = 0.5 * (u.roll(1, 1) - u.roll(2, 1)), instance.draw_discrete(u, data)
+    discrete = discrete.repeat(1, 2, 1) if len(discrete) else discrete
+    terms, _, _ = instance.evaluate(torch.cat([u + nudge, u - nudge], 1), data, discrete)
+    reasons = [""] * data.shape[1]
+    for site, term in reversed(terms.items()):
+        if instance.distributions[site].name == "Uniform":  # ends that cross leave no room, which is a true zero
+            continue
+        is_undefined = ~(term.log_prob < math.inf).all(0).expand(-1, data.shape[1])
+        for column in (is_undefined.sum(0) > _MOST_UNDEFINED).nonzero()[:, 0].tolist():
+            reasons[column] = (
+                f"line {site.span.line} is undefined or overflows for plausible values of the latents: "
+                "bound them with Truncated, or compute it more stably"
+            )
+    for node, column in (u.std(1) < _FINEST_SPREAD * u.abs().amax(1)).nonzero().tolist() if len(u) else ():
+        name = instance.graph.latents.name(int(instance.mask.latents[node]))
+        reasons[column] = f"the posterior of {name} is narrower than float64 can resolve: check the data's units"
+    return reasons
+
+
+def impossible_because(instance: Instance, data: Tensor) -> str:
+    """For one data set without any density: the first observation that no prior draw allows, if there is one."""
+    graph, u = instance.graph, data.new_zeros(0, 1, 1)
+    u = draw_prior(instance, data, _TRIED_DRAWS) if len(instance.mask) else u
+    for site, term in instance.terms(u, data)[0].items():
+        never = (~term.log_prob.isfinite()).flatten(1).all(1).nonzero()
+        if site.is_data and len(never):
+            own, _, parents = list(graph.factors(site))[int(never[0])]
+            cells = [f"{graph.data.name(k)} = {data[k, 0]:g}" for k in [*own, *sorted(parents)][:_NAMED_CELLS]]
+            return f"no value of the latents was found that makes {', '.join(cells)} possible on line {site.span.line}"
+    return "no value of the latents was found that makes all of these data possible together"

@@ -1,0 +1,48 @@
+"""The posteriors of a batch of data sets, as the rungs of the ladder see them."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from sccnf.backends.batching import in_pieces
+from sccnf.backends.instance import Instance
+from sccnf.guide.flow import Context
+from sccnf.guide.network import GuideNetwork
+
+
+@dataclass(frozen=True)
+class Target:
+    """``keys`` holds a number for each data set, from its id, that selects its random numbers."""
+
+    posterior: GuideNetwork
+    context: Context
+    data: Tensor
+    keys: Tensor
+
+    def __len__(self) -> int:
+        return self.data.shape[1]
+
+    def __getitem__(self, sets: Tensor | slice) -> "Target":
+        return Target(self.posterior, self.context[sets], self.data[:, sets], self.keys[sets])
+
+    @property
+    def instance(self) -> Instance:
+        return self.context.indices.instance
+
+    @property
+    def nodes(self) -> int:
+        return len(self.context.indices)
+
+    def log_joint(self, u: Tensor) -> Tensor:
+        return in_pieces(lambda piece: [self.instance.log_joint(piece, self.data)], u, self.instance.elements)[0]
+
+    def results(self, u: Tensor) -> dict[str, Tensor]:
+        instance = self.instance
+        arrays = in_pieces(lambda piece: list(instance.results(piece, self.data).values()), u, instance.elements // 4)
+        return dict(zip(instance.program.results, arrays, strict=True))
+
+    def from_noise(self, noise: Tensor) -> tuple[Tensor, Tensor]:
+        return self.posterior.from_noise(noise, self.context)
+
+    def to_noise(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        return self.posterior.to_noise(u, self.context)

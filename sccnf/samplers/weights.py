@@ -1,0 +1,102 @@
+"""Pareto-smoothed importance sampling (Vehtari et al. 2024), for many data sets at once, in float64."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+HIGHEST_K_HAT = 0.7
+_NO_TAIL = (
+    2.0  # a Pareto distribution fitted to weights within this factor describes their bumps or rounding, not a tail
+)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """``shares`` is (draws, sets) and sums to 1 over the draws; the rest have one entry for each data set.
+
+    ``ess`` is that of the raw weights: smoothing would hide one draw that holds half of the mass.
+    """
+
+    shares: Tensor
+    ess: Tensor
+    k_hat: Tensor
+    log_evidence: Tensor
+
+    def __getitem__(self, sets: Tensor) -> "Weights":
+        return Weights(self.shares[:, sets], self.ess[sets], self.k_hat[sets], self.log_evidence[sets])
+
+
+def effective_size(shares: Tensor) -> Tensor:
+    return (shares.sum(0).square() / shares.square().sum(0)).nan_to_num(0)
+
+
+def weigh(log_weights: Tensor, u: Tensor | None = None) -> Weights:
+    """Draws of weight 0 stay in the evidence's denominator. If all have it, the ESS is 0.
+
+    Given the draws ``u``, (nodes, draws, sets), the ESS is lowered to what their moments really have.
+    """
+    log_weights = log_weights.nan_to_num(-math.inf, -math.inf, -math.inf)
+    draws, top = len(log_weights), log_weights.amax(0)
+    raw = (log_weights - top.nan_to_num(neginf=0)).exp()
+    length = min(draws // 5, math.ceil(3 * math.sqrt(draws)))
+    largest, places = raw.topk(length + 1, 0)
+    threshold, tail = largest[-1], largest[:-1].flip(0)
+    k_hat, scale = _fit_pareto(tail - threshold)
+
+    levels = (torch.arange(length, dtype=raw.dtype, device=raw.device)[:, None] + 0.5) / length
+    smoothed = (threshold + scale * torch.expm1(-k_hat * torch.log1p(-levels)) / k_hat).clamp(max=1)
+    is_flat = threshold > 1 / _NO_TAIL
+    smoothed = torch.where(smoothed.isfinite().all(0) & ~is_flat & (threshold > 0), smoothed, tail)
+    shares = raw.scatter(0, places[:-1].flip(0), smoothed)
+    k_hat = k_hat.nan_to_num(math.inf, math.inf)
+    k_hat = torch.where(is_flat, torch.minimum(k_hat, (tail / threshold).log().mean(0)), k_hat)  # Hill's estimate
+    ess = effective_size(raw)
+    if u is not None and len(u):
+        ess = torch.minimum(ess, _moment_ess(raw / raw.sum(0), u))
+    return Weights(shares / shares.sum(0), ess, k_hat, top + raw.mean(0).log())
+
+
+def _moment_ess(shares: Tensor, u: Tensor) -> Tensor:
+    """Heavy weights on outlying draws cost more than the weights alone show. This is the number of perfect
+    draws that would give the worst node's mean as precisely, or twice the number for its variance."""
+    u = torch.where(shares > 0, u, 0.0)
+    squares = (u - (shares * u).sum(1, keepdim=True)).square_()
+    weighted = shares * squares
+    variance = weighted.sum(1, keepdim=True)
+    of_mean = variance[:, 0] / (weighted * shares).sum(1)
+    weighted = (squares - variance).square_().mul_(shares)
+    return torch.minimum(of_mean, 2 * weighted.sum(1) / (weighted * shares).sum(1)).amin(0).nan_to_num(0)
+
+
+def _fit_pareto(excess: Tensor) -> tuple[Tensor, Tensor]:
+    """Shape and scale of a generalised Pareto distribution (Zhang and Stephens 2009), from values sorted upwards."""
+    count = len(excess)
+    points = 30 + int(math.sqrt(count))
+    grid = 1 - (points / (torch.arange(points, dtype=excess.dtype, device=excess.device) + 0.5)).sqrt()
+    rates = grid[:, None] / (3 * excess[int(count / 4 + 0.5) - 1]) + 1 / excess[-1]
+    shapes = torch.log1p(-rates[:, None] * excess).mean(1)
+    rate = (rates * (count * ((-rates / shapes).log() - shapes - 1)).softmax(0)).sum(0)
+    shape = torch.log1p(-rate * excess).mean(0)
+    return (count * shape + 5) / (count + 10), -shape / rate  # a weak prior pulls the shape towards 1/2
+
+
+def resample(shares: Tensor, count: int) -> Tensor:
+    """Systematic resampling along the first axis: indices shaped (count, ...), in rising order."""
+    cumulative = shares.nan_to_num(0).movedim(0, -1).cumsum(-1).contiguous()
+    offsets = torch.rand_like(cumulative[..., :1]) + torch.arange(count, device=shares.device)
+    chosen = torch.searchsorted(cumulative, offsets / count * cumulative[..., -1:], right=True)
+    return chosen.clamp(max=len(shares) - 1).movedim(-1, 0)
+
+
+def temper(log_weights: Tensor, least_ess: Tensor | float, most: Tensor | float = 1.0) -> Tensor:
+    """For each data set, the highest power up to ``most`` that leaves the weights an ESS of ``least_ess``."""
+    centred = (log_weights - log_weights.amax(0)).nan_to_num(-math.inf, neginf=-math.inf)
+    high = torch.zeros_like(centred[0]) + torch.as_tensor(most, device=centred.device).log()
+    low, is_enough = high - 60, effective_size((centred * high.exp()).exp()) >= least_ess
+    for _ in range(0 if is_enough.all() else 14):
+        middle = (low + high) / 2
+        holds = effective_size((centred * middle.exp()).exp()) >= least_ess
+        low, high = torch.where(holds, middle, low), torch.where(holds, high, middle)
+    return torch.where(is_enough, most, low.exp())
