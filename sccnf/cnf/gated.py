@@ -23,7 +23,7 @@ class GatedVelocity(nn.Module):
     """dz/dt for rows of (channels × nodes), through ``GatedLayer``s with tanh for σ in all but the last.
 
     It serves one solve: whatever depends on neither t nor z is worked out once, here. The context is the
-    ``drive`` of each layer in turn, (nodes, outputs, rows).
+    ``conditioning`` of each layer in turn, (nodes, outputs, rows).
 
     Args:
         slots: For each node, itself and then the nodes that it reads; an empty slot holds ``len(slots)``.
@@ -63,23 +63,23 @@ class GatedVelocity(nn.Module):
         slopes = [torch.addcmul(sigmoid, sigmoid, sigmoid, value=-1) for sigmoid in sigmoids]
         return velocity, _trace(matrices, slopes) * 2 ** len(slopes)
 
-    def _run(self, t: Tensor, z: Tensor, drives: Sequence[Tensor]) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    def _run(self, t: Tensor, z: Tensor, conditionings: Sequence[Tensor]) -> tuple[Tensor, list[Tensor], list[Tensor]]:
         """The velocity, each hidden layer's sigmoid and each layer's η₁. tanh x is 2 sigmoid 2x - 1."""
         hidden = torch.addcmul(self._gate_offset, self._gate_slope, t.to(z.dtype)).tanh()
         gates = torch.addmv(self._gate_bias, self._gate_weight, hidden)[:, None].split(self._gate_sizes)
         inner = [*(2 * gate for gate in gates[:-2:2]), gates[-2]]
         h, sigmoids = z.T.unflatten(0, (-1, self._nodes)).transpose(0, 1), []
-        for layer, drive in enumerate(drives[:-1]):
-            sigmoids.append((self._mix(layer, h, drive) * inner[layer]).sigmoid_())
+        for layer, conditioning in enumerate(conditionings[:-1]):
+            sigmoids.append((self._mix(layer, h, conditioning) * inner[layer]).sigmoid_())
             h = torch.add(self._biases[layer] * gates[2 * layer + 1] - 1, sigmoids[-1], alpha=2)
-        h = torch.addcmul(self._biases[-1] * gates[-1], self._mix(-1, h, drives[-1]), inner[-1])
+        h = torch.addcmul(self._biases[-1] * gates[-1], self._mix(-1, h, conditionings[-1]), inner[-1])
         return h.transpose(0, 1).flatten(0, 1).T, sigmoids, inner
 
-    def _mix(self, layer: int, h: Tensor, drive: Tensor) -> Tensor:
+    def _mix(self, layer: int, h: Tensor, conditioning: Tensor) -> Tensor:
         """(W ⊙ H) ẑ."""
         if self._fetches:
-            return torch.baddbmm(drive, self._weights[layer], read(with_spare(h), self._slots))
-        return torch.addmm(drive.flatten(0, 1), self._weights[layer], h.flatten(0, 1)).view(drive.shape)
+            return torch.baddbmm(conditioning, self._weights[layer], read(with_spare(h), self._slots))
+        return torch.addmm(conditioning.flatten(0, 1), self._weights[layer], h.flatten(0, 1)).view(conditioning.shape)
 
 
 def _in_full(weight: Tensor, slots: Tensor) -> Tensor:

@@ -26,8 +26,8 @@ class MaskedLayer(nn.Module):
 
     Input and output are (nodes, channels, ...), and the input has been through ``read``. Each node uses
     the weights of its family. The part of ẑ that stays fixed during a solve, the data and a constant,
-    arrives already multiplied out as ``drive``. Here the gates are steps, which are 1 whenever the layer is
-    evaluated, and b serves as the drive's constant. ``GatedLayer`` has smooth ones.
+    arrives already multiplied out as ``conditioning``. Here the gates are steps, which are 1 whenever the layer is
+    evaluated, and b serves as the conditioning's constant. ``GatedLayer`` has smooth ones.
     """
 
     def __init__(
@@ -44,11 +44,11 @@ class MaskedLayer(nn.Module):
         self.weight = nn.Parameter(torch.randn(families, outputs, inputs) * gain / max(1, inputs) ** 0.5)
         self.bias = nn.Parameter(torch.zeros(families, outputs))
 
-    def forward(self, x: Tensor, families: Families, drive: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, families: Families, conditioning: Tensor | None = None) -> Tensor:
         weight, bias = self.weight[families], self.bias[families]
-        if drive is None:
+        if conditioning is None:
             h = torch.baddbmm(bias[..., None], weight, x.flatten(2)).unflatten(2, x.shape[2:])
         else:
             h = torch.bmm(weight, x.flatten(2)).unflatten(2, x.shape[2:])
-            h = h + (drive + bias.view(*bias.shape, *[1] * (x.ndim - 2)))
+            h = h + (conditioning + bias.view(*bias.shape, *[1] * (x.ndim - 2)))
         return h if self.activation is None else self.activation(h)

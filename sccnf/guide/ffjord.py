@@ -31,7 +31,7 @@ class Ffjord(Flow):
             GatedLayer(families, slots * size, settings.channels, gain=0.5) for size in [moving, *self.sizes[:-2]]
         )
         self.layers.append(GatedLayer(families, slots * settings.channels, moving, gain=0.01))
-        self.drive_channels = sum(self.sizes)
+        self.conditioning_channels = sum(self.sizes)
         #: For answers; for draws and scores during training; and for gradients, which bear the most error.
         self.solver, self.training_solver = Solver(tolerance=1e-5), Solver(tolerance=3e-4, first_step=0.2)
         self.learning_solver = Solver(tolerance=3e-3, first_step=0.25)
@@ -42,11 +42,11 @@ class Ffjord(Flow):
     def velocity(self, context: Context, draws: int) -> tuple[GatedVelocity, list[Tensor]]:
         """The ODE on rows (draws × sets, dimensions), and its context."""
         indices = context.indices
-        nodes = torch.arange(len(context.drive), device=context.drive.device)[:, None]
+        nodes = torch.arange(len(context.conditioning), device=context.conditioning.device)[:, None]
         is_triangular = self.mask not in ("dense", "none")
         slots = torch.cat([nodes, indices.parents], 1) if is_triangular else (nodes + nodes.T) % len(nodes)
-        drives = [drive.repeat(1, 1, draws) for drive in context.drive.split(self.sizes, 1)]
-        return GatedVelocity(self.layers, indices.all_families, slots, is_triangular), drives
+        conditionings = [conditioning.repeat(1, 1, draws) for conditioning in context.conditioning.split(self.sizes, 1)]
+        return GatedVelocity(self.layers, indices.all_families, slots, is_triangular), conditionings
 
     def from_noise(self, noise: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         indices, start = context.indices, context.start
@@ -64,12 +64,12 @@ class Ffjord(Flow):
     def _solve(self, z: Tensor, times: tuple[float, float], context: Context) -> tuple[Tensor, Tensor]:
         is_learning = torch.is_grad_enabled() and self.training
         solver = self.learning_solver if is_learning else self.training_solver if self.training else self.solver
-        velocity, drives = self.velocity(context, z.shape[1])
+        velocity, conditionings = self.velocity(context, z.shape[1])
         solution = integrate(
             velocity,
-            z.flatten(1).T.to(context.drive.dtype),
+            z.flatten(1).T.to(context.conditioning.dtype),
             times,
-            drives,
+            conditionings,
             solver=solver,
             divergence=self.learning_divergence if is_learning else "exact",
         )

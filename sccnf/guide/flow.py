@@ -14,20 +14,22 @@ class Context:
     """All that a flow knows of some data sets. Every tensor ends in their axis.
 
     Attributes:
-        drive: The data's contribution to the masked layers, (nodes, channels, sets).
+        conditioning: The data's contribution to the masked layers, (nodes, channels, sets).
         parents: For each level, the parents of its nodes in the ``start``; then those of all nodes.
         centre, spread: Of each node's prior.
     """
 
     indices: GraphIndices
     start: Gaussian
-    drive: Tensor
+    conditioning: Tensor
     parents: list[Tensor]
     centre: Tensor
     spread: Tensor
 
     def __getitem__(self, sets: Tensor | slice) -> "Context":
-        return replace(self, start=self.start.select(sets, self.drive.shape[-1]), drive=self.drive[..., sets])
+        return replace(
+            self, start=self.start.select(sets, self.conditioning.shape[-1]), conditioning=self.conditioning[..., sets]
+        )
 
 
 class Flow(nn.Module, ABC):
@@ -40,7 +42,7 @@ class Flow(nn.Module, ABC):
     copies = 1
     #: Of the velocity, in the latest solve.
     evaluations = 0
-    drive_channels: int
+    conditioning_channels: int
 
     @abstractmethod
     def from_noise(self, noise: Tensor, context: Context) -> tuple[Tensor, Tensor]: ...

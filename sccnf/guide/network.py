@@ -56,7 +56,7 @@ class GuideNetwork(nn.Module):
         if settings.flow == "ffjord":
             self.flow = Ffjord(layout, settings)
         gain = 1.0 if settings.flow == "staged" else 0.4
-        self.drive = MaskedLayer(nodes, self.encoder.outputs, self.flow.drive_channels, None, gain=gain)
+        self.conditioning = MaskedLayer(nodes, self.encoder.outputs, self.flow.conditioning_channels, None, gain=gain)
         self.to(runtime.device)
 
     @property
@@ -84,9 +84,14 @@ class GuideNetwork(nn.Module):
             )
         if self.preparation.is_anchored:
             parents = [*indices.curvature.pattern.parents_by_level, indices.curvature.pattern.parents]
-        drive = self.drive(self.encoder(prepared), indices.all_families)
+        conditioning = self.conditioning(self.encoder(prepared), indices.all_families)
         return Context(
-            indices, prepared.start, drive, parents, prior.centre[indices.families], prior.spread[indices.families]
+            indices,
+            prepared.start,
+            conditioning,
+            parents,
+            prior.centre[indices.families],
+            prior.spread[indices.families],
         )
 
     def from_noise(self, noise: Tensor, context: Context) -> tuple[Tensor, Tensor]:
@@ -108,8 +113,8 @@ class GuideNetwork(nn.Module):
         return moved, log_det
 
     def noise(self, context: Context, draws: int) -> Tensor:
-        shape = (len(context.indices) * self.flow.copies, draws, context.drive.shape[-1])
-        return torch.randn(shape, device=context.drive.device).double()  # float64 normals cost five times more
+        shape = (len(context.indices) * self.flow.copies, draws, context.conditioning.shape[-1])
+        return torch.randn(shape, device=context.conditioning.device).double()  # float64 normals cost five times more
 
     @torch.no_grad()
     def transport(self, noise: Tensor, context: Context) -> tuple[Tensor, Tensor]:

@@ -31,7 +31,7 @@ class Staged(Flow):
 
     def __init__(self, layout: Layout, channels: int, depth: int, is_anchored: bool) -> None:
         super().__init__()
-        families, self.drive_channels = len(layout.families), channels
+        families, self.conditioning_channels = len(layout.families), channels
         self.first = MaskedLayer(families, layout.width * (1 + is_anchored), channels, _silu)
         self.hidden = nn.ModuleList(
             MaskedLayer(families, channels, channels, _silu, gain=1.5) for _ in range(depth - 1)
@@ -46,7 +46,7 @@ class Staged(Flow):
     def to_noise(self, u: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         indices, dtype = context.indices, self.widths.dtype
         inputs = read(with_spare(self._as_inputs(u, context, slice(None))), indices.parents)
-        shift, log_scale, m, log_w, s = self._parameters_of(inputs, indices.all_families, context.drive)
+        shift, log_scale, m, log_w, s = self._parameters_of(inputs, indices.all_families, context.conditioning)
         v, log_stretch = context.start.whiten(u, context.parents[-1])
         v = v.clamp(-1e8, 1e8).to(dtype)
         noise, log_slope = apply_sinh_arcsinh((v - shift) * rough_exp(-log_scale), m.flip(1), log_w.flip(1), -s.flip(1))
@@ -60,7 +60,7 @@ class Staged(Flow):
         for level, (nodes, families) in enumerate(indices.levels):
             # The first level has no parents, so its layers run once for all draws.
             inputs = read(known if level else known[:, :, :1], indices.parents[nodes])
-            shift, log_scale, *triples = self._parameters_of(inputs, families, context.drive[nodes])
+            shift, log_scale, *triples = self._parameters_of(inputs, families, context.conditioning[nodes])
             x, log_slope = apply_sinh_arcsinh(noise[nodes].to(dtype), *triples)
             v = torch.addcmul(shift, x, rough_exp(log_scale))
             mean, scale = start.conditional(u, context.parents[level], nodes)
@@ -72,13 +72,13 @@ class Staged(Flow):
 
     def velocity(self, context: Context) -> tuple[Velocity, list[float]]:
         """The same flow as an ODE on rows (draws × sets, nodes), and the times at which its gates switch."""
-        indices, start, sets = context.indices, context.start, context.drive.shape[-1]
+        indices, start, sets = context.indices, context.start, context.conditioning.shape[-1]
 
         def velocity(t: Tensor, z: Tensor, _: Sequence[Tensor]) -> Tensor:
             level, stage = divmod(int(t), LAYERS + 1)
             (nodes, families), u = indices.levels[level], z.T.unflatten(1, (-1, sets))
             inputs = read(with_spare(self._as_inputs(u, context, slice(None))), indices.parents[nodes])
-            shift, log_scale, m, log_w, s = self._parameters_of(inputs, families, context.drive[nodes])
+            shift, log_scale, m, log_w, s = self._parameters_of(inputs, families, context.conditioning[nodes])
             moving = torch.zeros_like(u)
             if stage < LAYERS:
                 w = log_w[:, stage].exp()
@@ -101,9 +101,9 @@ class Staged(Flow):
         ]
         return squash(torch.stack(standard, 1) * 0.5) * 2
 
-    def _parameters_of(self, inputs: Tensor, families: Families, drive: Tensor) -> tuple[Tensor, ...]:
+    def _parameters_of(self, inputs: Tensor, families: Families, conditioning: Tensor) -> tuple[Tensor, ...]:
         """Shift and log scale, then m, log w and s with the triples along axis 1."""
-        h = self.first(inputs, families, drive[:, :, None])
+        h = self.first(inputs, families, conditioning[:, :, None])
         for layer in self.hidden:
             h = layer(h, families)
         outputs = self.last(h, families)

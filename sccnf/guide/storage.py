@@ -1,5 +1,6 @@
 """A trained guide in a `.sccnf` file."""
 
+import re
 from dataclasses import asdict
 from pathlib import Path
 
@@ -58,7 +59,7 @@ def from_saved(saved: Saved, device: torch.device) -> Trained:
             header["has_blanks"],
             header.get("layout", 1),
         )
-    posterior.load_state_dict(tensors("weights/"))
+    posterior.load_state_dict({re.sub(r"^drive\.", "conditioning.", n): x for n, x in tensors("weights/").items()})
     sizes = {size: (low, high) for size, (low, high) in header["sizes"].items()}
     return Trained(
         posterior.eval().requires_grad_(False), sizes, History.from_dict(header["history"]), header["simulations"]

@@ -38,7 +38,7 @@ def scrambled(source, size=0.25, **settings):
                 / (weight.shape[-1] ** 0.5 if weight.ndim == 3 and weight.numel() else 2)
             )
     posterior.flow.double()
-    posterior.drive.register_forward_hook(lambda module, inputs, output: output.double())
+    posterior.conditioning.register_forward_hook(lambda module, inputs, output: output.double())
     if settings.flow == "ffjord":
         posterior.flow.solver = Solver(tolerance=1e-8)
     return posterior
@@ -171,10 +171,10 @@ def test_torchdiffeq_reproduces_the_closed_form(source, start):
 def test_the_velocity_knows_its_exact_divergence(name, mask, augment, depth):
     posterior = scrambled(MODELS[name], flow="ffjord", mask=mask, augment=augment, depth=depth)
     context = conditioned(posterior, sets=2)
-    velocity, drives = posterior.flow.velocity(context, 3)
+    velocity, conditionings = posterior.flow.velocity(context, 3)
     z, t = posterior.noise(context, 3).flatten(1).T, torch.tensor(0.3).double()
     torch.testing.assert_close(
-        velocity.with_divergence(t, z, drives), autograd_divergence(velocity, t, z, drives, None)
+        velocity.with_divergence(t, z, conditionings), autograd_divergence(velocity, t, z, conditionings, None)
     )
 
 

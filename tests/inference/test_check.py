@@ -157,7 +157,7 @@ def test_every_kind_of_exact_guide_passes(source, options, tested):
     guide = trained(source, **options)
     if "augment" in options:  # an untrained ffjord equals its start only without its random weights and their score
         guide.history.records.clear()
-        for weights in (*guide._posterior.flow.parameters(), *guide._posterior.drive.parameters()):
+        for weights in (*guide._posterior.flow.parameters(), *guide._posterior.conditioning.parameters()):
             weights.zero_()
     report = guide.check(options.get("data", {"y": 0, "z": 1} if "z" in source.split() else None), simulations=160)
     found = report.as_dict()
