@@ -19,7 +19,7 @@ from sccnf.data.observations import ROUNDING, find_faults, settle_limits
 from sccnf.data.signatures import Labels, Signatures
 from sccnf.devices import HOST
 from sccnf.errors import SccnfError
-from sccnf.files.data import Data, read_pieces
+from sccnf.files.data import Data, read_chunks
 from sccnf.files.table import UNLIMITED, Array, Block, Headings, Table
 
 
@@ -64,7 +64,7 @@ class Binder(Signatures):
         latents = {name for name, roles in self.example.roles.items() if roles == {"latent"}}
         informed = {site.name for site in instance.sites if (x := instance.is_barren(site)) is None or not x.all()}
         schema = replace(schema, informed=frozenset(latents & informed), uninformed=frozenset(latents - informed))
-        return map(self._bound, read_pieces(data, schema, size, columns))
+        return map(self._bound, read_chunks(data, schema, size, columns))
 
     def _bound(self, table: Table) -> DataSets:
         faults, groups = dict(table.faults), []

@@ -11,7 +11,7 @@ from sccnf.compiler.driver import Compilation
 from sccnf.compiler.frontend.program import ShapeSignature
 from sccnf.compiler.sizes import array_shapes, find_lengths, free_sizes
 from sccnf.errors import SccnfError
-from sccnf.files.data import Data, read_pieces
+from sccnf.files.data import Data, read_chunks
 from sccnf.files.delimited import parse_numbers
 from sccnf.files.table import Array, Block, Headings, Schema, Table
 
@@ -36,7 +36,7 @@ class Signatures:
 
     def first_in(self, data: Data, columns: Headings | None = None) -> ShapeSignature:
         reason = ""
-        for table in read_pieces(data, self.schema("input"), _FIRST_PIECE, columns):
+        for table in read_chunks(data, self.schema("input"), _FIRST_PIECE, columns):
             faults = dict(table.faults)
             if found := [(block.rows[0], signature) for block, signature, _ in self.split(table, faults)]:
                 return min(found, key=lambda pair: pair[0])[1]

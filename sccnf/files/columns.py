@@ -18,7 +18,7 @@ from sccnf.files.delimited import MISSING
 from sccnf.files.headings import filled_shape, find_columns
 from sccnf.files.parsing import distinct, labels_in, numbers_in, texts_in, uses_decimal_commas
 from sccnf.files.regroup import by_count, by_id
-from sccnf.files.rows import Rows
+from sccnf.files.rows import RowSource
 from sccnf.files.table import UNLIMITED, Block, Schema, Table
 
 _LABEL_WITHIN = 3  # columns, for the word that marks a closing row
@@ -31,7 +31,7 @@ _HAS_A_VALUE = re.compile(
 class Columns:
     """What holds for a whole table: which columns are used, its layout, and how it writes numbers."""
 
-    def __init__(self, rows: Rows, schema: Schema) -> None:
+    def __init__(self, rows: RowSource, schema: Schema) -> None:
         self._rows, self._schema, place = rows, schema, rows.place
         found = find_columns(rows.headings, schema, place)
         self._id = None if "id" in schema.axes else found.pop("id", {}).get(())

@@ -21,7 +21,7 @@ from sccnf.files.table import Headings, Schema, Table
 if TYPE_CHECKING:
     import pandas as pd
 
-    from sccnf.files.rows import Rows
+    from sccnf.files.rows import RowSource
 
 Data: TypeAlias = "str | Path | pd.DataFrame | Mapping[str, Any] | Sequence[Mapping[str, Any]]"
 
@@ -29,7 +29,7 @@ MOST_JSON_BYTES = 2**28
 _OTHER_SUFFIXES = (".xls", ".xlsb", ".ods", ".numbers", ".gz", ".zip", ".nc", ".h5", ".mat", ".rds", ".sccnf", ".ppl")
 
 
-def read_pieces(data: Data, schema: Schema, size: int, columns: Headings | None = None) -> Iterator[Table]:
+def read_chunks(data: Data, schema: Schema, size: int, columns: Headings | None = None) -> Iterator[Table]:
     """Consecutive pieces of ``size`` data sets, the last fewer, each with its rows numbered from 0.
 
     An error about the whole table may come in place of any piece.
@@ -89,7 +89,7 @@ def _read(data: Data, schema: Schema, size: int) -> Iterator[Table]:
         yield from Columns(_rows(data, schema), schema).pieces(size)
 
 
-def _rows(data: Data, schema: Schema) -> "Rows":
+def _rows(data: Data, schema: Schema) -> "RowSource":
     """Each reader is imported only for its own format."""
     if not isinstance(data, str | Path):
         from sccnf.files.frames import frame_rows

@@ -1,4 +1,4 @@
-"""Writing draws piece by piece, as npz, Parquet or netCDF."""
+"""Writing draws chunk by chunk, as npz, Parquet or netCDF."""
 
 import json
 import shutil
@@ -15,13 +15,13 @@ import pyarrow as pa
 from sccnf.errors import SccnfError
 from sccnf.files.arrow import from_numpy, from_texts
 from sccnf.files.atomic import blaming, is_stream, replacing
-from sccnf.files.layout import Arrays, Axis, Layout, Piece
+from sccnf.files.dimensions import Arrays, Dimension, DrawsChunk, DrawsSchema
 from sccnf.files.output import check_format, element_columns, npz_member, to_column, writing_parquet
 
-__all__ = ["Axis", "Layout", "check_draws_format", "writing_draws"]
+__all__ = ["Dimension", "DrawsSchema", "check_draws_format", "writing_draws"]
 
 Write = Callable[[Sequence[str], Arrays, Arrays, Arrays, Arrays], None]
-Add = Callable[[Piece], None]
+Add = Callable[[DrawsChunk], None]
 
 _COPIED_AT_ONCE = 2**20  # bytes
 _ROW_GROUP = 2**22  # numbers
@@ -34,8 +34,8 @@ def check_draws_format(path: str | Path | None) -> None:
 
 
 @contextmanager
-def writing_draws(path: str | Path, layout: Layout) -> Iterator[Write]:
-    """Yields ``write(ids, draws, predictive, observed, checks)``, to call for each piece with the same names.
+def writing_draws(path: str | Path, schema: DrawsSchema) -> Iterator[Write]:
+    """Yields ``write(ids, draws, predictive, observed, checks)``, to call for each chunk with the same names.
 
     Only netCDF has a place for ``observed`` and ``checks``, whose columns are as `writing_table` takes them.
     """
@@ -43,33 +43,33 @@ def writing_draws(path: str | Path, layout: Layout) -> Iterator[Write]:
     suffix, written = Path(path).suffix.lower(), 0
     with replacing(path) as stream, ExitStack() as stack:
         if suffix == ".npz":
-            add = stack.enter_context(_npz(stream, layout, Path(path).resolve().parent))
+            add = stack.enter_context(_npz(stream, schema, Path(path).resolve().parent))
         elif suffix == ".parquet":
-            add = stack.enter_context(_parquet(stream, layout))
+            add = stack.enter_context(_parquet(stream, schema))
         else:
             from sccnf.files.netcdf import writing_netcdf
 
-            add = stack.enter_context(writing_netcdf(stream, layout))
+            add = stack.enter_context(writing_netcdf(stream, schema))
 
         def write(ids: Sequence[str], draws: Arrays, predictive: Arrays, observed: Arrays, checks: Arrays) -> None:
             nonlocal written
-            if (written := written + len(ids)) <= layout.sets:
+            if (written := written + len(ids)) <= schema.sets:
                 with blaming(path):
-                    add(Piece(ids, draws, predictive, observed, checks))
+                    add(DrawsChunk(ids, draws, predictive, observed, checks))
 
         yield write
-        if written != layout.sets:
-            raise SccnfError(f"cannot write {path}: {written:,} data sets came, not {layout.sets:,}: the data changed")
+        if written != schema.sets:
+            raise SccnfError(f"cannot write {path}: {written:,} data sets came, not {schema.sets:,}: the data changed")
 
 
-def _members(piece: Piece, layout: Layout, reserved: Sequence[str]) -> Iterator[tuple[str, str, np.ndarray]]:
+def _members(chunk: DrawsChunk, schema: DrawsSchema, reserved: Sequence[str]) -> Iterator[tuple[str, str, np.ndarray]]:
     """The name in the file, the name in the model, and the draws."""
-    yield from ((layout.stored_name(name, reserved), name, x) for name, x in piece.draws.items())
-    yield from ((f"predictive.{name}", name, x) for name, x in piece.predictive.items())
+    yield from ((schema.stored_name(name, reserved), name, x) for name, x in chunk.draws.items())
+    yield from ((f"predictive.{name}", name, x) for name, x in chunk.predictive.items())
 
 
 @contextmanager
-def _npz(stream: BinaryIO, layout: Layout, folder: Path) -> Iterator[Add]:
+def _npz(stream: BinaryIO, schema: DrawsSchema, folder: Path) -> Iterator[Add]:
     """A zip file takes its members one after another, so each waits in a nameless file beside it."""
     spills: dict[str, IO[bytes]] = {}
     longest = 1
@@ -81,12 +81,12 @@ def _npz(stream: BinaryIO, layout: Layout, folder: Path) -> Iterator[Add]:
                 _write_header(spills[name], dtype, shape)
         return spills[name]
 
-    def add(piece: Piece) -> None:
+    def add(chunk: DrawsChunk) -> None:
         nonlocal longest
-        longest = max(longest, max(map(len, piece.ids), default=0))
-        spill("id").write(json.dumps(list(piece.ids)).encode() + b"\n")
-        for stored, _, x in _members(piece, layout, ["id"]):
-            spill(stored, x.dtype, (layout.sets, *x.shape[1:])).write(x.ravel().data)
+        longest = max(longest, max(map(len, chunk.ids), default=0))
+        spill("id").write(json.dumps(list(chunk.ids)).encode() + b"\n")
+        for stored, _, x in _members(chunk, schema, ["id"]):
+            spill(stored, x.dtype, (schema.sets, *x.shape[1:])).write(x.ravel().data)
 
     try:
         yield add
@@ -95,11 +95,11 @@ def _npz(stream: BinaryIO, layout: Layout, folder: Path) -> Iterator[Add]:
                 with file, npz_member(archive, name) as member:
                     file.seek(0)
                     if name == "id":
-                        _write_header(member, text := np.dtype(f"U{longest}"), (layout.sets,))
+                        _write_header(member, text := np.dtype(f"U{longest}"), (schema.sets,))
                         member.writelines(np.array(json.loads(line), text).tobytes() for line in file)
                     else:
                         shutil.copyfileobj(file, member, _COPIED_AT_ONCE)
-            groups = {x.size: x.labels for axes in layout.axes.values() for x in axes if not isinstance(x.labels, int)}
+            groups = {x.size: x.labels for axes in schema.axes.values() for x in axes if not isinstance(x.labels, int)}
             for size in filter(None, groups):
                 with npz_member(archive, f"labels.{size}") as member:
                     np.lib.format.write_array(member, np.array(groups[size], str))
@@ -114,17 +114,17 @@ def _write_header(file: IO[bytes], dtype: np.dtype, shape: tuple[int, ...]) -> N
 
 
 @contextmanager
-def _parquet(stream: BinaryIO, layout: Layout) -> Iterator[Add]:
+def _parquet(stream: BinaryIO, schema: DrawsSchema) -> Iterator[Add]:
     with writing_parquet(stream) as add_table:
 
-        def add(piece: Piece) -> None:
-            members, count = list(_members(piece, layout, ["id", "draw"])), len(piece.ids)
+        def add(chunk: DrawsChunk) -> None:
+            members, count = list(_members(chunk, schema, ["id", "draw"])), len(chunk.ids)
             step = max(1, _ROW_GROUP * count // max(1, sum(x.size for _, _, x in members)))
             for rows in (slice(start, start + step) for start in range(0, count, step)):
-                owners, draws = np.indices((len(ids := piece.ids[rows]), layout.draws)).reshape(2, -1)
+                owners, draws = np.indices((len(ids := chunk.ids[rows]), schema.draws)).reshape(2, -1)
                 columns = {"id": from_texts(ids).take(from_numpy(owners)), "draw": from_numpy(draws)}
                 for stored, name, x in members:
-                    flat, axes = x[rows].reshape(len(owners), *x.shape[2:]), [axis.ticks for axis in layout.axes[name]]
+                    flat, axes = x[rows].reshape(len(owners), *x.shape[2:]), [axis.ticks for axis in schema.axes[name]]
                     columns |= {key: to_column(own) for key, own in element_columns(stored, flat, axes).items()}
                 add_table(pa.Table.from_arrays(list(columns.values()), list(columns)))
 

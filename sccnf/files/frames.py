@@ -12,13 +12,13 @@ import pyarrow.parquet as pq
 from sccnf.errors import SccnfError
 from sccnf.files.arrow import from_numpy, from_texts, list_depth
 from sccnf.files.cells import as_text
-from sccnf.files.rows import CELLS_AT_ONCE, Rows, as_batch
+from sccnf.files.rows import CELLS_AT_ONCE, RowSource, as_batch
 
 _BUFFER_BYTES = 2**16  # without one, a column of a row group is read whole
 _LIST_LENGTH = 32  # a guess, to size the batches
 
 
-def parquet_rows(path: Path) -> Rows:
+def parquet_rows(path: Path) -> RowSource:
     with _opened(path) as file:
         schema = file.schema_arrow
         names = schema.names
@@ -41,10 +41,10 @@ def parquet_rows(path: Path) -> Rows:
                 yield as_batch({k: cells[k] for k in chosen}, lines)
 
     headings = [*map(as_text, names), *(as_text(index["name"]) for index in ranges)]
-    return Rows(str(path), headings, batches, "row {}".format, depths=depths, is_typed=True)
+    return RowSource(str(path), headings, batches, "row {}".format, depths=depths, is_typed=True)
 
 
-def frame_rows(frame: Any) -> Rows:
+def frame_rows(frame: Any) -> RowSource:
     import pandas as pd
 
     if not isinstance(frame, pd.DataFrame):
@@ -77,7 +77,7 @@ def frame_rows(frame: Any) -> Rows:
             part = frame.iloc[start : start + step]
             yield as_batch({k: column(part, k) for k in chosen}, np.arange(start, start + len(part)))
 
-    return Rows(
+    return RowSource(
         "the DataFrame", headings, batches, lambda line: f"row {frame.index[line]}", depths=depths, is_typed=True
     )
 

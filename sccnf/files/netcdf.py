@@ -9,24 +9,24 @@ import h5netcdf
 import h5py
 import numpy as np
 
-from sccnf.files.layout import Arrays, Layout, Piece
-from sccnf.files.register import Register
+from sccnf.files.dimensions import Arrays, DrawsChunk, DrawsSchema
+from sccnf.files.ids import IdIndex
 from sccnf.files.table import Array
 
 _RESERVED = ("chain", "draw", "id", "sample")  # ArviZ stacks the first two as the last
 
 
 @contextmanager
-def writing_netcdf(stream: BinaryIO, layout: Layout) -> Iterator[Callable[[Piece], None]]:
+def writing_netcdf(stream: BinaryIO, schema: DrawsSchema) -> Iterator[Callable[[DrawsChunk], None]]:
     patient = _PatientStream(stream)
     with patient.raising():
         file = h5netcdf.File(patient, "w")
     try:
-        groups = _Groups(file, layout)
+        groups = _Groups(file, schema)
 
-        def add(piece: Piece) -> None:
+        def add(chunk: DrawsChunk) -> None:
             with patient.raising():
-                groups.add(piece)
+                groups.add(chunk)
 
         yield add
     except BaseException:
@@ -38,18 +38,18 @@ def writing_netcdf(stream: BinaryIO, layout: Layout) -> Iterator[Callable[[Piece
 
 
 class _Groups:
-    def __init__(self, file: h5netcdf.File, layout: Layout) -> None:
-        self._file, self._layout, self._start, self._seen = file, layout, 0, Register()
+    def __init__(self, file: h5netcdf.File, schema: DrawsSchema) -> None:
+        self._file, self._schema, self._start, self._seen = file, schema, 0, IdIndex()
         self._variables: dict[tuple[str, str], Any] = {}
 
-    def add(self, piece: Piece) -> None:
-        rows, ids = slice(self._start, self._start + len(piece.ids)), self._unique(piece.ids)
-        self._add("posterior", piece.draws, rows, ids, has_draws=True)
-        self._add("posterior_predictive", piece.predictive, rows, ids, has_draws=True)
+    def add(self, chunk: DrawsChunk) -> None:
+        rows, ids = slice(self._start, self._start + len(chunk.ids)), self._unique(chunk.ids)
+        self._add("posterior", chunk.draws, rows, ids, has_draws=True)
+        self._add("posterior_predictive", chunk.predictive, rows, ids, has_draws=True)
         for title, is_input in (("observed_data", False), ("constant_data", True)):
-            data = {name: x for name, x in piece.observed.items() if (name in self._layout.inputs) == is_input}
+            data = {name: x for name, x in chunk.observed.items() if (name in self._schema.inputs) == is_input}
             self._add(title, data, rows, ids, has_draws=False)
-        self._add("sample_stats", piece.checks, rows, ids, has_draws=False)
+        self._add("sample_stats", chunk.checks, rows, ids, has_draws=False)
         self._start = rows.stop
 
     def _unique(self, ids: Sequence[str]) -> Array:
@@ -72,28 +72,28 @@ class _Groups:
                 self._variables[title, name][rows] = _storable(x.tolist()) if x.dtype.kind in "OU" else x
 
     def _create(self, title: str, arrays: Arrays, has_draws: bool) -> None:
-        layout, group = self._layout, self._file.create_group(title)
+        schema, group = self._schema, self._file.create_group(title)
         group.attrs["inference_library"] = "sccnf"
-        coordinates: dict[str, Sequence[str] | range] = {"chain": range(1), "draw": range(layout.draws)}
+        coordinates: dict[str, Sequence[str] | range] = {"chain": range(1), "draw": range(schema.draws)}
         leading, dimensions = (*coordinates, "id") if has_draws else ("id",), {}
         coordinates = coordinates if has_draws or title == "sample_stats" else {}
         for name in arrays:
             dimensions[name] = list(leading)
-            for k, axis in enumerate(() if title == "sample_stats" else layout.axes[name]):
-                own = layout.stored_name(axis.size, _RESERVED) if axis.size else None
+            for k, axis in enumerate(() if title == "sample_stats" else schema.axes[name]):
+                own = schema.stored_name(axis.size, _RESERVED) if axis.size else None
                 if own is None or own in dimensions[name] or coordinates.get(own, axis.ticks) != axis.ticks:
-                    own = layout.stored_name(f"{name}_dim_{k}", layout.axes)
+                    own = schema.stored_name(f"{name}_dim_{k}", schema.axes)
                 coordinates[own] = axis.ticks
                 dimensions[name].append(own)
 
-        group.dimensions = {"id": layout.sets} | {name: len(ticks) for name, ticks in coordinates.items()}
+        group.dimensions = {"id": schema.sets} | {name: len(ticks) for name, ticks in coordinates.items()}
         self._variables[title, ""] = group.create_variable("id", ("id",), h5py.string_dtype())
         for name, ticks in coordinates.items():
             values = np.arange(len(ticks)) if isinstance(ticks, range) else _storable(ticks)
             group.create_variable(name, (name,), values.dtype, values)
         for name, x in arrays.items():
             dtype = h5py.string_dtype() if x.dtype.kind in "OU" else x.dtype
-            stored = layout.stored_name(name, _RESERVED)
+            stored = schema.stored_name(name, _RESERVED)
             self._variables[title, name] = group.create_variable(stored, tuple(dimensions[name]), dtype)
 
 

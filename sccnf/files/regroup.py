@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from sccnf.errors import SccnfError
 from sccnf.files.arrow import from_numpy
+from sccnf.files.ids import IdIndex
 from sccnf.files.parsing import distinct
-from sccnf.files.register import Register
 from sccnf.files.table import Array
 
 _SPILL_IN_MEMORY = 2**22  # bytes
@@ -48,7 +48,7 @@ def by_id(batches: Callable[[], Iterable[pa.Table]], id_column: str, size: int) 
 
 
 def _owned(batches: Iterable[pa.Table], id_column: str) -> Iterator[Owned]:
-    register = Register()
+    register = IdIndex()
     for batch in batches:
         ids, codes = distinct(batch[id_column].combine_chunks())
         yield batch, register.number(ids)[codes]

@@ -18,7 +18,7 @@ CELLS_AT_ONCE = 2**17
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowSource:
     """A table that can be read again and again.
 
     Attributes:

@@ -16,7 +16,7 @@ import pyarrow.csv
 from sccnf.errors import SccnfError
 from sccnf.files.arrow import from_numpy, text_scalar, to_numpy
 from sccnf.files.delimited import COMMENT_MARKS, Row, reading_text, split_lines, split_rows
-from sccnf.files.rows import HEADER_WITHIN, Body, Rows, as_batch, header_merit
+from sccnf.files.rows import HEADER_WITHIN, Body, RowSource, as_batch, header_merit
 from sccnf.files.table import Array, Schema
 
 _SEPARATORS = ",;\t| "
@@ -25,7 +25,7 @@ _ROW_NAME = re.compile(r'"\d+"')
 _AFTER_THE_END = "\0\n"  # only an open quote makes this part of a row
 
 
-def text_rows(path: Path, schema: Schema) -> Rows:
+def text_rows(path: Path, schema: Schema) -> RowSource:
     header_line, header, separator = _find_header(path, schema)
     where = "line {}".format
 
@@ -45,7 +45,7 @@ def text_rows(path: Path, schema: Schema) -> Rows:
                     line = rows[-1][0]
                     yield body.batch(_kept(rows, header), chosen)
 
-    return Rows(str(path), header, batches, where, separator)
+    return RowSource(str(path), header, batches, where, separator)
 
 
 def _find_header(path: Path, schema: Schema) -> tuple[int, list[str], str]:

@@ -14,7 +14,7 @@ import python_calamine as calamine
 from sccnf.errors import SccnfError, SccnfWarning
 from sccnf.files.cells import as_text
 from sccnf.files.headings import find_heading, names_among
-from sccnf.files.rows import CELLS_AT_ONCE, HEADER_WITHIN, Body, Rows, header_merit
+from sccnf.files.rows import CELLS_AT_ONCE, HEADER_WITHIN, Body, RowSource, header_merit
 from sccnf.files.table import Schema
 
 MOST_BYTES = 2**28  # unpacked, which is about five million cells
@@ -23,7 +23,7 @@ _FILLED_CELL = re.compile(rb'<c r="([A-Z]+)(\d+)"[^>]*[^/]>')
 _NEVER_CALCULATED = re.compile(rb'<c (?![^>]*t="str")[^>]*><f[^>]*>[^<]*</f>(<v ?/>|<v></v>|</c>)')
 
 
-def workbook_rows(path: Path, sheet_name: str | None, schema: Schema) -> Rows:
+def workbook_rows(path: Path, sheet_name: str | None, schema: Schema) -> RowSource:
     try:
         _check_package(path)
         with calamine.CalamineWorkbook.from_path(path) as book:
@@ -48,7 +48,7 @@ def workbook_rows(path: Path, sheet_name: str | None, schema: Schema) -> Rows:
         for start in range(top + 1, len(grid), step):
             yield body.batch(enumerate(grid[start : start + step], start + 1), chosen)
 
-    return Rows(place, grid[top], batches, where)
+    return RowSource(place, grid[top], batches, where)
 
 
 def _check_package(path: Path) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 from sccnf.batch.answerer import Request
 from sccnf.errors import SccnfError
 from sccnf.files.atomic import check_outputs
-from sccnf.files.layout import Layout
+from sccnf.files.dimensions import DrawsSchema
 from sccnf.files.output import writing_table
 from sccnf.files.table import Array
 from sccnf.process_group import current_group
@@ -92,7 +92,7 @@ class Result:
         self._need_draws()
         check_outputs([path], self._origin.files)
         inputs = set(self._shapes.data) - set(self._shapes.observed)
-        with writing_draws(path, Layout(self._sets, self._request.kept_draws, self._shapes.axes, inputs)) as write:
+        with writing_draws(path, DrawsSchema(self._sets, self._request.kept_draws, self._shapes.axes, inputs)) as write:
             for piece in self._pieces("draws", "predictive", "data"):
                 checks = {name: x for name, x in (piece.text | piece.numbers).items() if name in _CHECKS}
                 write(piece.ids, piece.draws, piece.predictive, piece.data, checks)

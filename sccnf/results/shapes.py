@@ -12,7 +12,7 @@ from sccnf.compiler.frontend.program import Shape
 from sccnf.compiler.sizes import largest_shape
 from sccnf.data.binding import Binder, Group
 from sccnf.data.signatures import Labels, in_order
-from sccnf.files.layout import Axis
+from sccnf.files.dimensions import Dimension
 from sccnf.files.table import Array
 
 
@@ -22,7 +22,7 @@ class Shapes:
 
     results: Sequence[str]
     observed: Sequence[str]
-    axes: Mapping[str, Sequence[Axis]]
+    axes: Mapping[str, Sequence[Dimension]]
 
     @classmethod
     def of(cls, binder: Binder, groups: Iterable[Group]) -> "Shapes":
@@ -36,8 +36,8 @@ class Shapes:
                 labels.setdefault(size, set()).update(own)
         sizes = {(x.name, x.axis): x.size for x in binder.lengths if (x.factor, x.offset) == (1, 0)}
 
-        def axis(size: str | None, length: int) -> Axis:
-            return Axis(in_order(labels[size]) if size in labels else length, size)
+        def axis(size: str | None, length: int) -> Dimension:
+            return Dimension(in_order(labels[size]) if size in labels else length, size)
 
         shapes = longest or {name: example.variables[name].shape for name in names}
         axes = {name: [axis(sizes.get((name, k)), n) for k, n in enumerate(shape)] for name, shape in shapes.items()}
@@ -46,7 +46,7 @@ class Shapes:
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> "Shapes":
         """The inverse of ``dataclasses.asdict``."""
-        axes = {name: [Axis(**x) for x in own] for name, own in saved["axes"].items()}
+        axes = {name: [Dimension(**x) for x in own] for name, own in saved["axes"].items()}
         return cls(saved["results"], saved["observed"], axes)
 
     @property

@@ -21,7 +21,7 @@ from sccnf.cli.main import main
 from sccnf.errors import SccnfError, SccnfWarning
 from sccnf.files import data as data_module
 from sccnf.files import workbook
-from sccnf.files.data import read_pieces
+from sccnf.files.data import read_chunks
 from sccnf.files.table import Schema
 
 pytestmark = pytest.mark.filterwarnings("error::sccnf.errors.SccnfWarning")
@@ -41,7 +41,7 @@ def read(data, schema=CURVE, **columns):
     if isinstance(data, str) and "\n" in data:
         Path("data.csv").write_text(data, encoding="utf-8")
         data = "data.csv"
-    (table,) = read_pieces(data, schema, 10**9, columns)
+    (table,) = read_chunks(data, schema, 10**9, columns)
     found = {
         row: {name: np.where(x[k] == x[k], x[k], None).tolist() for name, x in block.arrays.items()}
         for block in table.blocks

@@ -14,7 +14,7 @@ import pytest
 
 from sccnf.errors import SccnfError
 from sccnf.files.atomic import check_outputs, replacing
-from sccnf.files.draws import Axis, Layout, writing_draws
+from sccnf.files.draws import Dimension, DrawsSchema, writing_draws
 from sccnf.files.output import writing_table
 
 IDS = ["007", "=1+1", 'a,"b"\nc', "-5", "größe", "007"]
@@ -43,18 +43,18 @@ def test_a_table_reads_back_exactly(tmp_path, capsys, name):
     assert [None if pd.isna(x) else x for x in frame["atypical"]] == FLAGS.tolist()
 
 
-GROUPS, PLATE = Axis(("north", "south"), "J"), Axis(3, "N")
+GROUPS, PLATE = Dimension(("north", "south"), "J"), Dimension(3, "N")
 AXES = {
     "mu": [],
     "a": [GROUPS],
     "cov": [GROUPS, GROUPS],
     "chain": [],
-    "draw": [Axis(2)],
+    "draw": [Dimension(2)],
     "id": [],
     "id_": [],
     "file": [],
 }
-LAYOUT = Layout(len(IDS), 40, AXES | {"y": [PLATE]})
+SCHEMA = DrawsSchema(len(IDS), 40, AXES | {"y": [PLATE]})
 RNG = np.random.default_rng(0)
 DRAWS = {name: RNG.normal(size=(6, 40, *(len(x.ticks) for x in axes))) for name, axes in AXES.items()}
 PREDICTIVE, OBSERVED = {"y": RNG.normal(size=(6, 40, 3))}, {"y": RNG.normal(size=(6, 3))}
@@ -63,7 +63,7 @@ DRAWS["a"][5] = np.nan
 
 
 def write_draws(path, pieces=(slice(4), slice(4, 6))):
-    with writing_draws(path, LAYOUT) as write:
+    with writing_draws(path, SCHEMA) as write:
         for rows in pieces:
             write(IDS[rows], *({k: x[rows] for k, x in part.items()} for part in (DRAWS, PREDICTIVE, OBSERVED, CHECKS)))
     return path
@@ -117,14 +117,14 @@ WRITER = """
 import os, resource, signal, sys
 import numpy as np
 from sccnf.errors import SccnfError
-from sccnf.files.draws import Layout, writing_draws
+from sccnf.files.draws import DrawsSchema, writing_draws
 from sccnf.files.output import writing_table
 import h5netcdf, pyarrow.parquet
 
 def write(name, is_killed):
     ids, x = np.arange(500).astype(str).astype(object), np.random.default_rng(0).normal(size=(500, 2))
     is_table = name.startswith("table")
-    with writing_table(name) if is_table else writing_draws(name, Layout(4000, 2, {"x": []})) as write:
+    with writing_table(name) if is_table else writing_draws(name, DrawsSchema(4000, 2, {"x": []})) as write:
         for piece in range(8):
             write({"id": ids, "x": x[:, 0]}) if is_table else write(ids.tolist(), {"x": x}, {}, {}, {"verdict": ids})
             if is_killed and piece == 4:

@@ -12,9 +12,9 @@ import pytest
 
 import sccnf
 from sccnf.files import frames, regroup, text
-from sccnf.files.data import read_pieces
+from sccnf.files.data import read_chunks
+from sccnf.files.ids import IdIndex
 from sccnf.files.output import write_columns
-from sccnf.files.register import Register
 from sccnf.files.table import Schema
 
 MODEL = """size N
@@ -117,7 +117,7 @@ def test_objects_in_memory_come_in_the_same_pieces(binder, size):
 def test_default_ids_count_through_the_whole_table():
     objects = [{name: x[name] for name in SCHEMA.required} for x in STUDY]
     for data in (WIDE.drop(columns="id"), {name: ARRAYS[name] for name in SCHEMA.required}, objects):
-        assert [x for table in read_pieces(data, SCHEMA, 100) for x in table.ids] == list(map(str, range(SETS)))
+        assert [x for table in read_chunks(data, SCHEMA, 100) for x in table.ids] == list(map(str, range(SETS)))
 
 
 def test_a_fault_keeps_its_line_and_its_row_in_a_later_piece(tmp_path):
@@ -125,17 +125,17 @@ def test_a_fault_keeps_its_line_and_its_row_in_a_later_piece(tmp_path):
     before = path.read_text()
     path.write_text(f"{before}\n{STUDY[107]['id']};;1;oops;\n")
     line = before.count("\n") + 2
-    faults = [table.faults for table in read_pieces(path, SCHEMA, 100)]
+    faults = [table.faults for table in read_chunks(path, SCHEMA, 100)]
     assert faults == [{}, {7: f"line {line}: y is `oops`, which is not a number"}, {}]
 
 
 def test_a_decimal_comma_far_down_holds_for_the_first_piece(tmp_path):
     (path := tmp_path / "a.csv").write_text("dose;time[0];y[0]\n1.250;1;1\n" + "1;1;1\n" * 500 + "1;1;0,5\n")
-    assert "`1.250`" in next(read_pieces(path, SCHEMA, 10)).faults[0]
+    assert "`1.250`" in next(read_chunks(path, SCHEMA, 10)).faults[0]
 
 
 def test_a_register_numbers_ids_as_a_dict_does():
-    rng, register, numbers = np.random.default_rng(0), Register(), {}
+    rng, register, numbers = np.random.default_rng(0), IdIndex(), {}
     for _ in range(60):
         ids = list(map(str, rng.choice(3000, rng.integers(0, 200), replace=False)))
         assert register.number(ids).tolist() == [numbers.setdefault(x, len(numbers)) for x in ids]
@@ -148,10 +148,10 @@ def test_reading_and_writing_files_loads_neither_pandas_nor_torch(tmp_path):
         save(tmp_path / name)
     script = f"""
 import sys, numpy as np
-from sccnf.files.data import read_pieces, Schema
+from sccnf.files.data import read_chunks, Schema
 from sccnf.files.output import write_columns
 for name in sys.argv[1:]:
-    list(read_pieces(name, Schema({SCHEMA.axes}, {SCHEMA.required}), 50))
+    list(read_chunks(name, Schema({SCHEMA.axes}, {SCHEMA.required}), 50))
 for name in ("out.csv", "out.parquet"):
     write_columns(name, dict(id=np.array(["=a,"], object), x=np.array([np.nan]), flag=np.array([True])))
 assert not sys.modules.keys() & ["pandas", "torch"]
@@ -164,7 +164,7 @@ assert not sys.modules.keys() & ["pandas", "torch"]
 def test_the_quick_way_to_split_text_agrees_with_the_slow_one(tmp_path, monkeypatch, separator):
     def outcome():
         try:
-            return repr(list(read_pieces(path, SCHEMA, 7)))
+            return repr(list(read_chunks(path, SCHEMA, 7)))
         except sccnf.SccnfError as error:
             return str(error)
 
@@ -198,11 +198,11 @@ def test_the_quick_way_to_split_text_agrees_with_the_slow_one(tmp_path, monkeypa
 MEMORY = """
 import sys, tracemalloc, pyarrow
 from sccnf.files import regroup, text
-from sccnf.files.data import read_pieces, Schema
+from sccnf.files.data import read_chunks, Schema
 text._CHARACTERS_AT_ONCE, regroup._ROWS_TO_SORT, regroup._SPILL_IN_MEMORY = 2**15, 2**12, 1
 for name in sys.argv[1:]:
     tracemalloc.start()
-    held = max(pyarrow.total_allocated_bytes() for _ in read_pieces(name, Schema({"y": 1}, ("y",)), 1000))
+    held = max(pyarrow.total_allocated_bytes() for _ in read_chunks(name, Schema({"y": 1}, ("y",)), 1000))
     print(held + tracemalloc.get_traced_memory()[1])
     tracemalloc.stop()
 """

@@ -9,7 +9,7 @@ Arrays = Mapping[str, Array]
 
 
 @dataclass(frozen=True)
-class Axis:
+class Dimension:
     """``labels`` names the groups along the axis, or is its length. ``size`` is its name in the model, such as J."""
 
     labels: Sequence[str] | int
@@ -21,12 +21,12 @@ class Axis:
 
 
 @dataclass(frozen=True)
-class Layout:
+class DrawsSchema:
     """``axes`` has every name that will be written, with its axes in one draw. Data are ``inputs`` or else observed."""
 
     sets: int
     draws: int
-    axes: Mapping[str, Sequence[Axis]]
+    axes: Mapping[str, Sequence[Dimension]]
     inputs: Collection[str] = ()
 
     def stored_name(self, name: str, reserved: Collection[str]) -> str:
@@ -38,7 +38,7 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Piece:
+class DrawsChunk:
     """Consecutive data sets. ``draws`` and ``predictive`` are (sets, draws, ...), the others (sets, ...)."""
 
     ids: Sequence[str]

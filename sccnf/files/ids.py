@@ -9,7 +9,7 @@ from sccnf.files.table import Array
 _LONGEST_RUN = 2**17
 
 
-class Register:
+class IdIndex:
     """Keeps only 64-bit hashes, in sorted runs. Two of a million ids share one with a chance of 3e-8."""
 
     def __init__(self) -> None:
