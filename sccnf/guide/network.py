@@ -109,6 +109,8 @@ class GuideNetwork(nn.Module):
         """``moving`` is the most nodes that the function handles at once."""
         if not len(x):
             return x, x.sum(0)
+        if isinstance(self.flow, Staged) and self.flow.runs_natively(x, context):
+            return function(x, context)
         moved, log_det = in_pieces(lambda piece: function(piece, context), x, (1 + moving) * self.settings.channels)
         return moved, log_det
 

@@ -3,12 +3,18 @@
 import torch
 from torch import Tensor, nn
 
-from sccnf.elementary import rough_asinh
+from sccnf.backends.native.flow import LARGEST_INPUT
+
+
+def arcsinh(x: Tensor) -> Tensor:
+    """Exact to an absolute rounding error, for sizes up to 1e15. torch's own is not vectorised."""
+    size = x.abs()
+    return torch.copysign((size + (size * size + 1).sqrt()).log(), x)
 
 
 def squash(x: Tensor) -> Tensor:
     """asinh, with 0 for a blank."""
-    return rough_asinh(x.nan_to_num(0.0).clamp(-1e15, 1e15))
+    return arcsinh(x.nan_to_num(0.0).clamp(-LARGEST_INPUT, LARGEST_INPUT))
 
 
 def robust_moments(samples: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""The closed form of du/dt = (s / w) tanh(w (u - m)) over one unit of time.
+"""Sinh-arcsinh layers: the closed form of du/dt = (s / w) tanh(w (u - m)) over one unit of time.
 
 With a = w (u - m), sinh a grows by the factor exp(s): a' = asinh(exp(s) sinh a). The inverse has -s.
 """
@@ -8,45 +8,44 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sccnf.elementary import log, rough_asinh, rough_exp, sinh
-
-_LINEAR_BEYOND = 15.0  # out there the map is a pure shift, to within 1e-9
+from sccnf.backends.native.sinh_arcsinh import LINEAR_BEYOND
+from sccnf.guide.scaling import arcsinh
 
 
 def _move(u: Tensor, m: Tensor, w: Tensor, growth: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The new u, then a, a' - a, sinh a and sinh a'."""
-    a = ((u - m) * w).clamp_(-_LINEAR_BEYOND, _LINEAR_BEYOND)
-    old = sinh(a)
+    a = ((u - m) * w).clamp_(-LINEAR_BEYOND, LINEAR_BEYOND)
+    old = a.sinh()
     new = old * growth
-    change = rough_asinh(new).sub_(a)
+    change = arcsinh(new).sub_(a)
     return torch.addcdiv(u, change, w), a, change, old, new
 
 
 def apply_sinh_arcsinh(u: Tensor, m: Tensor, log_w: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:
-    """Apply each triple along axis 1 of the parameters in turn. Returns the result and log du'/du."""
+    """Apply each layer along axis 1 of the parameters in turn. Returns the result and log du'/du."""
     if torch.is_grad_enabled() and any(x.requires_grad for x in (u, m, log_w, s)):
         return _SinhArcsinh.apply(u, m, log_w, s)
     ratio, one = torch.ones_like(u), u.new_ones(())
-    for triple in zip(m.unbind(1), rough_exp(log_w).unbind(1), rough_exp(s).unbind(1), strict=True):
-        u, _, _, old, new = _move(u, *triple)
+    for layer in zip(m.unbind(1), log_w.exp().unbind(1), s.exp().unbind(1), strict=True):
+        u, _, _, old, new = _move(u, *layer)
         ratio.mul_(torch.addcmul(one, old, old).div_(torch.addcmul(one, new, new)))  # cosh² a / cosh² a'
-    return u, torch.add(s.sum(1), log(ratio), alpha=0.5)
+    return u, torch.add(s.sum(1), ratio.log(), alpha=0.5)
 
 
 class _SinhArcsinh(torch.autograd.Function):
-    """Written out, the gradient takes a few operations for all triples, where autograd takes thirty for each."""
+    """Written out, the gradient takes a few operations for all layers, where autograd takes thirty for each."""
 
     @staticmethod
     def forward(ctx: Any, u: Tensor, m: Tensor, log_w: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:
-        w, growth, kept, one = rough_exp(log_w), rough_exp(s), [], u.new_ones(())
-        for triple in zip(m.unbind(1), w.unbind(1), growth.unbind(1), strict=True):
-            u, *parts = _move(u, *triple)
+        w, growth, kept, one = log_w.exp(), s.exp(), [], u.new_ones(())
+        for layer in zip(m.unbind(1), w.unbind(1), growth.unbind(1), strict=True):
+            u, *parts = _move(u, *layer)
             kept.append(parts)
         a, change, old, new = (torch.stack(parts, 1) for parts in zip(*kept, strict=True))
         old_sech, new_sech = torch.addcmul(one, old, old).rsqrt_(), torch.addcmul(one, new, new).rsqrt_()
         slopes = growth * new_sech / old_sech
         ctx.save_for_backward(w, slopes, a, change, old.mul_(old_sech), new.mul_(new_sech))
-        return u, log(slopes.prod(1))
+        return u, slopes.prod(1).log()
 
     @staticmethod
     def backward(ctx: Any, by_u: Tensor, by_log_slope: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

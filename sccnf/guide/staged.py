@@ -1,15 +1,16 @@
 """The staged flow: a neural ODE whose gates are steps, so that it has a closed form."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
+from sccnf.backends.native.flow import FARTHEST, StagedFlow
 from sccnf.cnf.masked import Families, MaskedLayer, read, with_spare
 from sccnf.cnf.velocity import Velocity
 from sccnf.compiler.analysis.plates import Layout
-from sccnf.elementary import log, rough_exp
 from sccnf.guide.flow import Context, Flow
 from sccnf.guide.scaling import squash
 from sccnf.guide.sinh_arcsinh import apply_sinh_arcsinh
@@ -23,7 +24,7 @@ class Staged(Flow):
     """The levels of the inverse graph move one after another.
 
     While a latent moves its parents stand still, so the masked layers run once and give it a shift, a
-    scale and some triples. Each triple acts for one unit of time, and the shift and scale for one more.
+    scale and some sinh-arcsinh layers. Each of those acts for one unit of time, and the shift and scale for one more.
     """
 
     lowest: Tensor
@@ -43,16 +44,44 @@ class Staged(Flow):
         self.register_buffer("widths", 2 * torch.tensor(limits)[:, None, None], persistent=False)
         self.register_buffer("lowest", resting[:, None, None] - self.widths / 2, persistent=False)
 
+    def runs_natively(self, x: Tensor, context: Context) -> bool:
+        """Whether one native kernel does the work, which it does on a CPU if no gradient is needed."""
+        if not x.is_cpu or self.widths.dtype != torch.float32:
+            return False
+        if not torch.is_grad_enabled():
+            return True
+        inputs = [x, context.conditioning, *vars(context.start).values(), *self.parameters()]
+        return not any(tensor is not None and tensor.requires_grad for tensor in inputs)
+
+    def native(self, context: Context) -> StagedFlow:
+        layers: list[Any] = [self.first, *self.hidden, self.last]
+        return StagedFlow(
+            weights=[layer.weight for layer in layers],
+            biases=[layer.bias for layer in layers],
+            lowest=self.lowest,
+            widths=self.widths,
+            families=context.indices.families,
+            parents=context.indices.parents,
+            conditioning=context.conditioning,
+            frames=_frames(context),
+            base=vars(context.start),
+            base_parents=context.parents[-1],
+        )
+
     def to_noise(self, u: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        if self.runs_natively(u, context):
+            return self.native(context).to_noise(u)
         indices, dtype = context.indices, self.widths.dtype
         inputs = read(with_spare(self._as_inputs(u, context, slice(None))), indices.parents)
         shift, log_scale, m, log_w, s = self._parameters_of(inputs, indices.all_families, context.conditioning)
         v, log_stretch = context.start.whiten(u, context.parents[-1])
-        v = v.clamp(-1e8, 1e8).to(dtype)
-        noise, log_slope = apply_sinh_arcsinh((v - shift) * rough_exp(-log_scale), m.flip(1), log_w.flip(1), -s.flip(1))
+        v = v.clamp(-FARTHEST, FARTHEST).to(dtype)
+        noise, log_slope = apply_sinh_arcsinh((v - shift) * torch.exp(-log_scale), m.flip(1), log_w.flip(1), -s.flip(1))
         return noise.double(), (log_scale - log_slope).sum(0, dtype=u.dtype) + log_stretch
 
     def from_noise(self, noise: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        if self.runs_natively(noise, context):
+            return self.native(context).from_noise(noise)
         indices, start, dtype = context.indices, context.start, self.widths.dtype
         u = noise.new_zeros(len(indices) + 1, *noise.shape[1:])
         known = noise.new_zeros(len(u), 1 + (start.centre is not None), *noise.shape[1:], dtype=dtype)
@@ -60,14 +89,14 @@ class Staged(Flow):
         for level, (nodes, families) in enumerate(indices.levels):
             # The first level has no parents, so its layers run once for all draws.
             inputs = read(known if level else known[:, :, :1], indices.parents[nodes])
-            shift, log_scale, *triples = self._parameters_of(inputs, families, context.conditioning[nodes])
-            x, log_slope = apply_sinh_arcsinh(noise[nodes].to(dtype), *triples)
-            v = torch.addcmul(shift, x, rough_exp(log_scale))
+            shift, log_scale, *layers = self._parameters_of(inputs, families, context.conditioning[nodes])
+            x, log_slope = apply_sinh_arcsinh(noise[nodes].to(dtype), *layers)
+            v = torch.addcmul(shift, x, torch.exp(log_scale))
             mean, scale = start.conditional(u, context.parents[level], nodes)
             u[nodes] = torch.addcmul(mean, scale, v)
             if level + 1 < len(indices.levels):
                 known[nodes] = self._as_inputs(u[nodes], context, nodes)
-            log_det = log_det + (log_scale + log_slope).sum(0, dtype=u.dtype) + log(scale).sum(0)
+            log_det = log_det + (log_scale + log_slope).sum(0, dtype=u.dtype) + scale.log().sum(0)
         return u[:-1], log_det
 
     def velocity(self, context: Context) -> tuple[Velocity, list[float]]:
@@ -92,17 +121,15 @@ class Staged(Flow):
         return velocity, [float(time) for time in range(len(indices.levels) * (LAYERS + 1) + 1)]
 
     def _as_inputs(self, u: Tensor, context: Context, nodes: slice) -> Tensor:
-        """A latent as its children see it: against its prior, and against the anchor if there is one."""
-        frames = [(context.centre, context.spread)]
-        if context.start.centre is not None and context.start.spread is not None:
-            frames.append((context.start.centre, context.start.spread))
+        """A latent as its children see it."""
+        frames = _frames(context)
         standard = [
             ((u - centre[nodes, None]) / spread[nodes, None]).to(self.widths.dtype) for centre, spread in frames
         ]
         return squash(torch.stack(standard, 1) * 0.5) * 2
 
     def _parameters_of(self, inputs: Tensor, families: Families, conditioning: Tensor) -> tuple[Tensor, ...]:
-        """Shift and log scale, then m, log w and s with the triples along axis 1."""
+        """Shift and log scale, then m, log w and s with the sinh-arcsinh layers along axis 1."""
         h = self.first(inputs, families, conditioning[:, :, None])
         for layer in self.hidden:
             h = layer(h, families)
@@ -114,8 +141,16 @@ class Staged(Flow):
             bounded = torch.addcmul(self.lowest, self.widths, torch.sigmoid(free * (4 / self.widths)))
         else:  # in place, which stays in the cache
             bounded = torch.addcmul(self.lowest, self.widths, free.mul_(4 / self.widths).sigmoid_(), out=free)
-        log_scale, *triples = bounded.split([1, LAYERS, LAYERS, LAYERS], 1)
-        return shift[:, 0], log_scale[:, 0], *triples
+        log_scale, *layers = bounded.split([1, LAYERS, LAYERS, LAYERS], 1)
+        return shift[:, 0], log_scale[:, 0], *layers
+
+
+def _frames(context: Context) -> list[tuple[Tensor, Tensor]]:
+    """The centres and spreads that standardise a latent: its prior's, and the Laplace approximation's if any."""
+    frames = [(context.centre, context.spread)]
+    if context.start.centre is not None and context.start.spread is not None:
+        frames.append((context.start.centre, context.start.spread))
+    return frames
 
 
 def _silu(x: Tensor) -> Tensor:

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from sccnf.backends.native.flow import WIDEST_RESCALING
 from sccnf.cnf.masked import with_spare
-
-_WIDEST_RESCALING = 12.0  # in logs
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ class Gaussian:
             return mean, scale
         offsets, slopes = self.prior_offsets[nodes], self.prior_slopes[nodes]
         prior_mean, log_ratio = (_linear(offsets[:, k], slopes[:, k], u, parents) for k in range(2))
-        added = self.prior_share[nodes, None] * (-2 * log_ratio.clamp(-_WIDEST_RESCALING, _WIDEST_RESCALING)).expm1()
+        added = self.prior_share[nodes, None] * (-2 * log_ratio.clamp(-WIDEST_RESCALING, WIDEST_RESCALING)).expm1()
         return torch.lerp(mean, prior_mean, added / (1 + added)), scale * (1 + added).rsqrt()
 
     def whiten(self, u: Tensor, parents: Tensor) -> tuple[Tensor, Tensor]:

@@ -178,7 +178,7 @@ def test_the_velocity_knows_its_exact_divergence(name, mask, augment, depth):
     )
 
 
-def test_triples_have_the_gradient_of_their_formula_and_invert_far_out():
+def test_sinh_arcsinh_layers_have_the_gradient_of_their_formula_and_invert_far_out():
     u = torch.tensor([[0.0, 0.3, -2.0, 40.0, -1e4]], dtype=torch.float64, requires_grad=True)
     m, log_w, s = torch.randn(3, 1, 4, 5, dtype=torch.float64).requires_grad_().unbind()
     assert torch.autograd.gradcheck(apply_sinh_arcsinh, (u, m, log_w, s), atol=1e-4)

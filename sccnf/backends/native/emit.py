@@ -239,6 +239,10 @@ class Function:
         name = callee.name if isinstance(callee, Value) else f"@{callee}"
         return self.add(result, f"call {self.module.spell(result)} {name}({', '.join(map(str, arguments))})")
 
+    def call_void(self, name: str, arguments: Sequence[Value]) -> None:
+        """Call a function that returns nothing."""
+        self.lines.append(f"call void @{name}({', '.join(map(str, arguments))})")
+
     def allocate(self, kind: Type, count: int = 1) -> Value:
         """The address of room on the stack."""
         name = f"%{self._fresh()}"
@@ -267,7 +271,7 @@ class Function:
             verb = "scatter" if address.type.is_wide else "store"
             name = f"llvm.masked.{verb}.{module.suffix(value.type)}.{module.suffix(address.type)}"
             flags = self.constant(FLAGS, 1) if mask is None else mask
-            self.lines.append(f"call void @{name}({value}, {address}, {alignment}, {flags})")
+            self.call_void(name, [value, address, alignment, flags])
         elif mask is None:
             self.lines.append(f"store {value}, {address}, align {alignment.name}")
         else:
