@@ -26,7 +26,7 @@ from sccnf.errors import SccnfError
 from sccnf.files.atomic import check_outputs
 from sccnf.files.data import Data, as_constants
 from sccnf.files.saved import check_replaceable, read_saved, write_saved
-from sccnf.files.table import Headings
+from sccnf.files.table import Headings, PlainHeadings, with_by_column
 from sccnf.guide import named, storage, training
 from sccnf.guide.settings import Settings
 from sccnf.results.result import Result
@@ -66,10 +66,11 @@ class Model:
         seed: int | None = None,
         data: "Data | None" = None,
         columns: Headings | None = None,
+        by_column: PlainHeadings | None = None,
         device: Device = "cpu",
     ) -> dict[str, Tensor]:
         """Draw latents, reports and data. Sizes, inputs and blanks that the model leaves open come from ``data``."""
-        return self._simulated(n, seed, data, columns, device).arrays
+        return self._simulated(n, seed, data, with_by_column(columns, by_column), device).arrays
 
     def log_prob(self, values: Mapping[str, Any]) -> Tensor:
         """log p(latents, observed | inputs) for each data set, on the values' device; -inf outside the support."""
@@ -159,6 +160,7 @@ class Guide:
         draws: bool = True,
         predictive: bool = False,
         columns: Headings | None = None,
+        by_column: PlainHeadings | None = None,
         checkpoint: str | Path | None = None,
         resume: bool = False,
         seed: int = 0,
@@ -172,12 +174,13 @@ class Guide:
             draws: Keep draws besides the summary. They take 8 × ``ess`` bytes for each estimate.
             predictive: Also simulate the observations again from each draw.
             columns: What the table calls the model's names.
+            by_column: For a vector of the model, the headings of columns that each hold it for one data set.
             checkpoint: A folder that holds the results in place of memory, until ``Result.discard``. The
                 same call goes on from whatever it finds finished there.
             resume: Fail if that folder holds only another run's work, rather than start again.
         """
         study = Study(self._binder, Request(ess, raw, draws, seed, predictive), checkpoint, resume, progress)
-        return study.answer(data, columns, lambda: self._trained)
+        return study.answer(data, with_by_column(columns, by_column), lambda: self._trained)
 
     def sample(self, values: Mapping[str, Any], draws: int = 400, *, seed: int | None = None) -> dict[str, Tensor]:
         """The flow's uncorrected draws of latents and reports, shaped (data set, draw, ...)."""
@@ -195,6 +198,7 @@ class Guide:
         data: "Data | None" = None,
         *,
         columns: Headings | None = None,
+        by_column: PlainHeadings | None = None,
         simulations: int | None = None,
         seed: int = 0,
         progress: bool = False,
@@ -202,7 +206,7 @@ class Guide:
         """Test the guide on fresh simulations, and compare a sample of ``data`` with them."""
         from sccnf.diagnostics.run import check
 
-        return check(self._trained, self._binder, data, columns, simulations, seed, progress)
+        return check(self._trained, self._binder, data, with_by_column(columns, by_column), simulations, seed, progress)
 
     def to_pyro(self, data: "Data | None" = None, *, columns: Headings | None = None) -> "PyroGuide":
         """The flow as a Pyro guide for ``model.to_pyro()``, of one data set that is given here or with each call."""
@@ -238,6 +242,7 @@ def train(
     *,
     data: "Data | None" = None,
     columns: Headings | None = None,
+    by_column: PlainHeadings | None = None,
     seconds: float | None = None,
     steps: int | None = None,
     output: str | Path | None = None,
@@ -259,7 +264,7 @@ def train(
     check_replaceable(output)
     if resume and output is None:
         raise SccnfError("resuming needs the `output` of the unfinished run")
-    designs = Designs(binder.runtime, _sample(binder, data, columns))
+    designs = Designs(binder.runtime, _sample(binder, data, with_by_column(columns, by_column)))
     guide = Guide(training.train(designs, chosen, training.Budget(seconds, steps), progress, checkpoint, resume))
     if output is not None and checkpoint is not None:
         guide.save(output)
@@ -276,6 +281,7 @@ def infer(
     draws: bool = True,
     predictive: bool = False,
     columns: Headings | None = None,
+    by_column: PlainHeadings | None = None,
     checkpoint: str | Path | None = None,
     resume: bool = False,
     seconds: float | None = None,
@@ -302,7 +308,7 @@ def infer(
             Guide(found).save(save)
         return found
 
-    return study.answer(data, columns, trained)
+    return study.answer(data, with_by_column(columns, by_column), trained)
 
 
 def _set_up(model: Model, device: Device, settings: Mapping[str, Any]) -> tuple[Binder, Settings]:

@@ -31,7 +31,7 @@ _ONLY_FOR_MODELS = (*SETTINGS, "seconds", "steps", "const", "set", "inverse", "s
 def register(commands: Commands) -> None:
     parser = add_command(commands, "infer", "give a checked posterior for every data set in a table", run)
     add_model(parser, "MODEL.ppl|MODEL.sccnf")
-    parser.add_argument("data", metavar="DATA", help="a wide or long table (CSV, TSV, Parquet, xlsx), JSON or npz")
+    parser.add_argument("data", metavar="DATA", help="a wide or long table (CSV, TSV, Parquet, xlsx), JSON, npz or -")
     parser.add_argument("-o", "--output", metavar="FILE", help="the summary: CSV, TSV or Parquet (default: print it)")
     parser.add_argument("--draws", metavar="FILE", help="also write as many draws as --ess: .npz, .parquet or .nc")
     parser.add_argument("--predictive", action="store_true", help="add posterior predictive draws to that file")

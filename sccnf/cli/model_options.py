@@ -21,7 +21,9 @@ def add_model(parser: argparse.ArgumentParser, metavar: str = "MODEL.ppl") -> No
 
 def add_constants(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("model")
-    group.add_argument("--const", action="append", metavar="FILE", help="constants from JSON, npz or safetensors")
+    group.add_argument(
+        "--const", action="append", metavar="[NAME=]FILE", help="constants from JSON, npz, safetensors or plain text"
+    )
     group.add_argument(
         "--set",
         action="append",
@@ -87,7 +89,9 @@ def training_of(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def inputs_of(options: argparse.Namespace) -> list[str | None]:
-    return [options.model, getattr(options, "data", None), *(options.const or ())]
+    from sccnf.files.paths import split_name
+
+    return [options.model, getattr(options, "data", None), *(split_name(text)[1] for text in options.const or ())]
 
 
 def _assignment(text: str) -> tuple[str, Any]:

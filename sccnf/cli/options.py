@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
 
 if TYPE_CHECKING:
+    from sccnf.files.table import Headings
+
     Commands: TypeAlias = argparse._SubParsersAction[argparse.ArgumentParser]
 else:
     Commands = argparse.Action
@@ -40,14 +42,29 @@ def add_columns(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=HEADING",
         help="what the table calls a name of the model, or id; for an array also a stem, A,B,C or A..C (repeatable)",
     )
+    parser.add_argument(
+        "--by-column",
+        action="append",
+        type=_naming,
+        metavar="NAME=HEADINGS",
+        help="read each of these columns as one data set's NAME, such as od=A1..H12; other columns belong to all",
+    )
 
 
-def columns_of(options: argparse.Namespace) -> dict[str, str | list[str]]:
+def columns_of(options: argparse.Namespace) -> "Headings":
+    """Return --columns and --by-column as the readers take them."""
+    from sccnf.files.table import with_by_column
+
+    if (options.columns or options.by_column) and options.data is None:
+        option = "--columns" if options.columns else "--by-column"
+        options.parser.error(f"{option} describes a table: give one with --data")
+    return with_by_column(_by_name(options.columns or []), _by_name(options.by_column or []))
+
+
+def _by_name(pairs: list[tuple[str, str]]) -> dict[str, str | list[str]]:
     """A name that is given several times gets the list of its headings."""
-    if options.columns and options.data is None:
-        options.parser.error("--columns describes a table: give one with --data")
     given: dict[str, list[str]] = {}
-    for name, heading in options.columns or ():
+    for name, heading in pairs:
         given.setdefault(name, []).append(heading)
     return {name: headings[0] if len(headings) == 1 else headings for name, headings in given.items()}
 

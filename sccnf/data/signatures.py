@@ -2,31 +2,41 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 
 from sccnf.compiler.driver import Compilation
 from sccnf.compiler.frontend.program import ShapeSignature
-from sccnf.compiler.sizes import array_shapes, find_lengths, free_sizes
+from sccnf.compiler.sizes import Length, array_shapes, find_lengths, free_sizes
 from sccnf.errors import SccnfError
 from sccnf.files.data import Data, read_chunks
-from sccnf.files.delimited import parse_numbers
 from sccnf.files.table import Array, Block, Headings, Schema, Table
 
 Labels = Mapping[str, tuple[str, ...]]  # for a size that counts groups, their names
-_FIRST_PIECE = 1024
+_FIRST_CHUNK = 1024
 
 
 class Signatures:
+    """Finds the shape signature of each data set: the values of the model's sizes, and the group of each label.
+
+    Attributes:
+        example: The program at small default sizes.
+        lengths: How the axes of its arrays depend on the sizes.
+        free_sizes: The sizes that the data must settle.
+        labelled: For each array of labels, the size that counts its groups.
+    """
+
     def __init__(self, compilation: Compilation) -> None:
         self.example = compilation.check(ShapeSignature())
-        self.lengths, self.free_sizes = (find_lengths(compilation, self.example), free_sizes(compilation, self.example))
+        self.lengths = find_lengths(compilation, self.example)
+        self.free_sizes = free_sizes(compilation, self.example)
         self.labelled = {name: x.size for name, x in self.example.groupings.items() if name not in compilation.given}
 
     def schema(self, *roles: str) -> Schema:
-        """With the arrays of these roles required, and labels always."""
+        """Return what to look for in a table. Labels and the arrays of these roles are required."""
         program, shapes = self.example, array_shapes(self.example)
         required = (*(name for name, found in program.roles.items() if found.intersection(roles)), *self.labelled)
         optional = [name for name, found in program.roles.items() if "observed" in found and name not in required]
@@ -35,8 +45,9 @@ class Signatures:
         return Schema(axes, required, frozenset(self.labelled), frozenset(program.variables), tuple(optional))
 
     def first_in(self, data: Data, columns: Headings | None = None) -> ShapeSignature:
+        """Return the signature of the first valid data set."""
         reason = ""
-        for table in read_chunks(data, self.schema("input"), _FIRST_PIECE, columns):
+        for table in read_chunks(data, self.schema("input"), _FIRST_CHUNK, columns):
             faults = dict(table.faults)
             if found := [(block.rows[0], signature) for block, signature, _ in self.split(table, faults)]:
                 return min(found, key=lambda pair: pair[0])[1]
@@ -44,7 +55,7 @@ class Signatures:
         raise SccnfError(f"no data set is valid; in the first, {reason}")
 
     def split(self, table: Table, faults: dict[int, str]) -> Iterator[tuple[Block, ShapeSignature, Labels]]:
-        """Blocks of one signature each. Data sets that have none are added to ``faults``."""
+        """Split a table into blocks of one signature each. Data sets that have none are added to ``faults``."""
         for whole in table.blocks:
             for block, sizes in self._by_size(whole, table.is_wide, faults):
                 try:
@@ -54,8 +65,9 @@ class Signatures:
                     faults |= dict.fromkeys(block.rows.tolist(), str(error))
 
     def signature_of(self, arrays: Mapping[str, Any], stated: Mapping[str, int]) -> tuple[ShapeSignature, Labels]:
-        """From one data set's arrays, and the sizes that it states outright."""
-        sizes, labels, groups = dict(stated), {}, []
+        """Return one data set's signature and group labels, given its arrays and the sizes that it states."""
+        sizes = dict(stated)
+        labels, groups = {}, []
         texts = {name: [str(x) for x in arrays[name].tolist()] for name in self.labelled}
         for size in set(self.labelled.values()):
             found = {label for name, own in self.labelled.items() if own == size for label in texts[name]}
@@ -97,42 +109,49 @@ class Signatures:
 
     def _by_size(self, block: Block, is_wide: bool, faults: dict[int, str]) -> Iterator[tuple[Block, dict[str, int]]]:
         """Split a block where sizes or labels differ, and cut off the blanks that pad a wide table."""
-        stated: dict[str, Array] = {size: block.arrays[size] for size in self.free_sizes if size in block.arrays}
-        for size, values in stated.items():
-            for k in np.flatnonzero(~((values >= 0) & (values < 2**31) & (values == np.floor(values)))).tolist():
-                faults.setdefault(int(block.rows[k]), f"{size} is {values[k]:g}, but must be a whole number, 0 or more")
         lengths = [length for length in self.lengths if length.name in block.arrays]
-        for size in self.free_sizes:
-            own = [length for length in lengths if length.size == size]
-            # Without an input to tell, a trailing blank is a missing observation rather than padding.
-            if (
-                is_wide
-                and size not in stated
-                and any("observed" not in self.example.roles.get(x.name, ()) for x in own)
-            ):
-                needed = [-((x.offset - _filled_length(block.arrays[x.name], x.axis)) // x.factor) for x in own]
-                stated[size] = np.max(needed, axis=0).clip(min=0)
-
-        keys = zip(
-            *(x.tolist() for x in stated.values()),
-            *(map(tuple, block.arrays[name]) for name in self.labelled),
-            strict=True,
-        )
+        known = self._known_sizes(block, lengths if is_wide else [], faults)
+        parts = [x.tolist() for x in known.values()] + [map(tuple, block.arrays[name]) for name in self.labelled]
+        keys = zip(*parts, strict=True) if parts else repeat((), len(block.rows))
         members: dict[tuple[object, ...], list[int]] = defaultdict(list)
-        for k, key in enumerate(keys if stated or self.labelled else [()] * len(block.rows)):
+        for k, key in enumerate(keys):
             if int(block.rows[k]) not in faults:
                 members[key].append(k)
         for chosen in members.values():
-            part, sizes = (block.take(np.array(chosen)), {size: int(x[chosen[0]]) for size, x in stated.items()})
-            arrays, censored = dict(part.arrays), dict(part.censored)
-            for x in (length for length in lengths if length.size in sizes):
-                end = max(0, x.factor * sizes[x.size] + x.offset)
-                for row in part.rows[_filled_length(arrays[x.name], x.axis) > end].tolist():
-                    faults.setdefault(row, f"{x.size} is {sizes[x.size]}, but {x.name} has more values")
-                for parts in (arrays, censored):
-                    if x.name in parts:
-                        parts[x.name] = parts[x.name][(slice(None),) * (1 + x.axis) + (slice(end),)]
-            yield Block(part.rows, arrays, censored), sizes
+            sizes = {size: int(x[chosen[0]]) for size, x in known.items()}
+            yield _without_padding(block.take(np.array(chosen)), lengths, sizes, faults), sizes
+
+    def _known_sizes(self, block: Block, padded: Sequence[Length], faults: dict[int, str]) -> dict[str, Array]:
+        """Each data set's value of the sizes that it states, and of those that the ``padded`` arrays show."""
+        known = {}
+        for size in self.free_sizes:
+            own = [length for length in padded if length.size == size]
+            if size in block.arrays:
+                known[size] = values = block.arrays[size]
+                is_whole = (values >= 0) & (values < 2**31) & (values == np.floor(values))
+                for row, value in zip(block.rows[~is_whole].tolist(), values[~is_whole], strict=True):
+                    faults.setdefault(row, f"{size} is {value:g}, but must be a whole number, 0 or more")
+            elif any("observed" not in self.example.roles.get(x.name, ()) for x in own):
+                # Without an input to tell, a trailing blank is a missing observation rather than padding.
+                needed = [-((x.offset - _filled_length(block.arrays[x.name], x.axis)) // x.factor) for x in own]
+                known[size] = np.max(needed, axis=0).clip(min=0)
+        return known
+
+
+def _without_padding(block: Block, lengths: Sequence[Length], sizes: dict[str, int], faults: dict[int, str]) -> Block:
+    """Cut each axis to its length at these sizes. A data set that has values beyond it gets a fault."""
+    arrays, censored = dict(block.arrays), dict(block.censored)
+    for x in lengths:
+        if x.size not in sizes:
+            continue
+        end = max(0, x.factor * sizes[x.size] + x.offset)
+        for row in block.rows[_filled_length(arrays[x.name], x.axis) > end].tolist():
+            faults.setdefault(row, f"{x.size} is {sizes[x.size]}, but {x.name} has more values")
+        kept = (slice(None),) * (1 + x.axis) + (slice(end),)
+        arrays[x.name] = arrays[x.name][kept]
+        if x.name in censored:
+            censored[x.name] = censored[x.name][kept]
+    return Block(block.rows, arrays, censored)
 
 
 def _filled_length(array: Array, axis: int) -> Array:
@@ -143,10 +162,13 @@ def _filled_length(array: Array, axis: int) -> Array:
 
 
 def in_order(labels: Iterable[str]) -> tuple[str, ...]:
-    """The order of groups along any axis."""
+    """Return the different labels in the order that groups have along any axis: numbers by value, then words."""
     return tuple(sorted(set(labels), key=_natural_order))
 
 
 def _natural_order(label: str) -> tuple[float, str]:
-    """Numbers by value, then words."""
-    return float(np.nan_to_num(parse_numbers([label], decimal_comma=False)[0], nan=math.inf)), label
+    try:
+        value = float(label.replace("\N{MINUS SIGN}", "-"))
+    except ValueError:
+        return math.inf, label
+    return (math.inf if math.isnan(value) else value), label

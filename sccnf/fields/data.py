@@ -2,7 +2,6 @@
 
 import math
 import os
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +13,9 @@ from torch import Tensor
 from sccnf.errors import SccnfError
 from sccnf.files.arrays import Array, read_idx, read_numpy
 from sccnf.files.images import MAX_SIDE, read_image_folder
-from sccnf.files.sheet import read_sheet
+from sccnf.files.numeric import NumericTable
+from sccnf.files.objects import texts_of
+from sccnf.files.paths import format_of, input_file
 
 Data = Any  # a path, an array, a tensor, a DataFrame or a `Dataset`
 Labels = Any  # a column's name, a path, or one label for each row
@@ -73,10 +74,9 @@ def label_text(labels: Any) -> Array:
     if array.ndim > 2 or (array.ndim == 2 and array.shape[1] != 1):
         raise SccnfError(f"the labels have shape {array.shape}: give one class for each row")
     texts = []
-    for row, label in enumerate(array.ravel().tolist()):
-        if label is None or str(label) in ("nan", "<NA>"):
+    for row, text in enumerate(texts_of(array.ravel())):
+        if text in ("", "nan"):
             raise SccnfError(f"the label of row {row} is missing")
-        text = unicodedata.normalize("NFC", label.decode() if isinstance(label, bytes) else str(label))
         texts.append(text.removesuffix(".0") if text.removesuffix(".0").lstrip("-").isdecimal() else text)
     return np.array(texts, dtype=str)
 
@@ -95,13 +95,17 @@ def _read(data: Data, reading: Reading) -> Dataset:
         images, classes = read_image_folder(path, reading.resize)
         labels = None if classes is None else label_text(classes)
         return Dataset(str(path), images, labels, Reading(resize=reading.resize))
-    if path.suffix.lower() in _TEXT_SUFFIXES:
-        return _from_sheet(path, reading)
+    if _is_text(path):
+        return _from_text(path, reading)
     arrays = _read_arrays(path)
     labels = label_text(arrays.pop("labels")) if len(arrays) > 1 and "labels" in arrays else None
     if len(arrays) != 1:
         raise SccnfError(f"{path} holds {', '.join(arrays) or 'nothing'}: keep one array, and `labels` if you like")
     return Dataset(str(path), arrays.popitem()[1], labels)
+
+
+def _is_text(path: Path) -> bool:
+    return format_of(path) in _TEXT_SUFFIXES or str(path) == "-"
 
 
 def _read_arrays(path: Path) -> dict[str, Array]:
@@ -111,26 +115,30 @@ def _read_arrays(path: Path) -> dict[str, Array]:
 def _read_labels(labels: Labels, rows: int) -> Any:
     if not isinstance(labels, str | os.PathLike):
         return labels
-    if Path(labels).suffix.lower() not in _TEXT_SUFFIXES:
+    if not _is_text(Path(labels)):
         arrays = _read_arrays(Path(labels))
         if len(arrays) != 1 and "labels" not in arrays:
             raise SccnfError(f"{labels} holds no array named `labels`")
         return arrays["labels"] if "labels" in arrays else arrays.popitem()[1]
-    sheet = read_sheet(Path(labels))
-    if len(sheet.columns) != 1:
-        raise SccnfError(f"{labels} has {len(sheet.columns)} columns, but a file of labels has one")
-    first, *rest = texts = sheet.text(0)
+    with input_file(Path(labels)) as file:
+        table = NumericTable(file)
+        if len(table.headings) != 1:
+            raise SccnfError(f"{labels} has {len(table.headings)} columns, but a file of labels has one")
+        _, texts = table.read([], label=0)
     # Above labels that are words, a header shows only by being one too many and unlike all the others.
-    return rest if sheet.names is None and len(rest) == rows and first not in rest else texts
+    has_header = not table.is_named and len(texts) == rows + 1 and texts[0] not in texts[1:]
+    return texts[1:] if has_header else texts
 
 
-def _from_sheet(path: Path, reading: Reading) -> Dataset:
+def _from_text(path: Path, reading: Reading) -> Dataset:
     names = [*(reading.columns or ()), reading.label_column]
-    sheet = read_sheet(path, expected=[name for name in names if name and name[0].isalpha()])
-    if sheet.names is None and not set(names) & set(sheet.headings):  # nothing to go by but position
-        return Dataset(str(path), sheet.numbers(range(len(sheet.columns))))
-    chosen, label, found = _bind(str(path), sheet.headings, reading)
-    return Dataset(str(path), sheet.numbers(chosen), None if label is None else label_text(sheet.text(label)), found)
+    with input_file(path) as file:
+        table = NumericTable(file, expected=[name for name in names if name and name[0].isalpha()])
+        if not table.is_named and set(names).isdisjoint(table.headings):  # nothing to go by but position
+            return Dataset(file.name, table.read(range(len(table.headings)))[0])
+        chosen, label, found = _bind(file.name, table.headings, reading)
+        values, labels = table.read(chosen, label)
+    return Dataset(file.name, values, None if label is None else label_text(labels), found)
 
 
 def _from_frame(frame: Any, reading: Reading) -> Dataset:

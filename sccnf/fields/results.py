@@ -13,8 +13,8 @@ from sccnf.errors import SccnfError
 from sccnf.fields.design import Design
 from sccnf.files.arrays import Array
 from sccnf.files.atomic import replacing
+from sccnf.files.header import default_names
 from sccnf.files.images import write_grid
-from sccnf.files.sheet import default_names
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,8 @@ class StoredArray:
         return values.reshape(self.shape, order="F" if self._is_fortran else "C")
 
     def __getitem__(self, rows: slice) -> Array:
-        (start, stop, _), (length, *shape) = rows.indices(self.shape[0]), self.shape
+        length, *shape = self.shape
+        start, stop, _ = rows.indices(length)
         count, width = stop - start, math.prod(shape)
         if count == length:
             return np.asarray(self)
@@ -56,7 +57,8 @@ class StoredArray:
         if isinstance(self._stream, zipfile.ZipExtFile):  # which would unpack from the top for each step back
             with _refusing_damage(self._path):
                 self._stream.seek(0)
-                shutil.copyfileobj(self._stream, copy := self._stack.enter_context(tempfile.TemporaryFile()))  # noqa: SIM115
+                copy = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+                shutil.copyfileobj(self._stream, copy)
                 self._stream = copy
         columns = [self._read(k * length + start, count) for k in range(width)]
         return np.concatenate(columns).reshape((count, *shape), order="F")

@@ -14,13 +14,14 @@ from sccnf.files.table import Array
 
 
 def from_numpy(values: Array, missing: Array | None = None) -> pa.Array:
-    """Of numbers or booleans."""
+    """Return numbers or booleans as a column, which is null where they are ``missing``."""
     valid = None if missing is None else _bits(~missing)
     data = _bits(values) if values.dtype == bool else pa.py_buffer(np.ascontiguousarray(values))
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [valid, data])
 
 
 def from_texts(texts: Sequence[str]) -> pa.Array:
+    """Return a column of strings."""
     joined = "".join(texts)
     parts = texts if joined.isascii() else [text.encode(errors="replace") for text in texts]
     ends = np.zeros(len(texts) + 1, np.int64)
@@ -34,7 +35,7 @@ def text_scalar(text: str) -> pa.Scalar:
 
 
 def to_numpy(column: pa.Array, dtype: type[np.generic], missing: float = 0) -> Array:
-    """A writable copy. Whole numbers too long for a float are rounded."""
+    """Return a writable copy. Whole numbers too long for a float are rounded."""
     stored = np.dtype(np.uint8 if dtype is np.bool_ else dtype)
     column = column.cast(pa.from_numpy_dtype(stored), safe=False)
     if not len(column):
@@ -46,6 +47,7 @@ def to_numpy(column: pa.Array, dtype: type[np.generic], missing: float = 0) -> A
 
 
 def matches(column: pa.Array, pattern: str) -> Array:
+    """Return which strings hold a match of the regular expression, in the syntax of RE2."""
     return to_numpy(pc.match_substring_regex(column, pattern), np.bool_)
 
 
@@ -54,6 +56,7 @@ def is_text(column: pa.Array) -> bool:
 
 
 def list_depth(kind: pa.DataType) -> int:
+    """Return how deeply a type's lists nest: 0 for numbers, 2 for matrices."""
     is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
     return 1 + list_depth(kind.value_type) if is_list else 0
 

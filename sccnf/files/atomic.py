@@ -44,9 +44,8 @@ def replacing(path: str | Path, tidy: bool = True) -> Iterator[BinaryIO]:
         target = Path(path).resolve()
         if tidy:
             remove_abandoned(target.parent, re.escape(target.name))
-        partial = target.with_name(
-            f".{target.name}.{secrets.randbelow(10**12)}.partial"
-        )  # other machines may write too
+        number = secrets.randbelow(10**12)  # not the process id, since other machines may write too
+        partial = target.with_name(f".{target.name}.{number}.partial")
         try:
             with _closing(partial.open("w+b")) as stream:
                 with suppress(OSError):  # some network disks have no locks
@@ -117,7 +116,8 @@ def remove_abandoned(folder: Path, names: str) -> None:
     pattern = re.compile(rf"\.{names}\.\d+\.partial")
     for partial in (x for x in folder.glob(".*.partial") if pattern.fullmatch(x.name)):
         with suppress(OSError):
-            if not (status := partial.stat()).st_size and time.time() - status.st_mtime < _SECONDS_TO_LOCK:
+            status = partial.stat()
+            if not status.st_size and time.time() - status.st_mtime < _SECONDS_TO_LOCK:
                 continue
             with partial.open("r+b") as stream:
                 _lock(stream)

@@ -28,6 +28,7 @@ _ROW_GROUP = 2**22  # numbers
 
 
 def check_draws_format(path: str | Path | None) -> None:
+    """Refuse a path that `writing_draws` cannot write."""
     check_format(path, "draws", ".npz", ".parquet", ".nc", text=False)
     if path is not None and Path(path).suffix.lower() != ".parquet" and is_stream(path):
         raise SccnfError(f"cannot write {path}: this format needs a file, not a pipe or a device")
@@ -53,7 +54,8 @@ def writing_draws(path: str | Path, schema: DrawsSchema) -> Iterator[Write]:
 
         def write(ids: Sequence[str], draws: Arrays, predictive: Arrays, observed: Arrays, checks: Arrays) -> None:
             nonlocal written
-            if (written := written + len(ids)) <= schema.sets:
+            written += len(ids)
+            if written <= schema.sets:
                 with blaming(path):
                     add(DrawsChunk(ids, draws, predictive, observed, checks))
 
@@ -95,7 +97,8 @@ def _npz(stream: BinaryIO, schema: DrawsSchema, folder: Path) -> Iterator[Add]:
                 with file, npz_member(archive, name) as member:
                     file.seek(0)
                     if name == "id":
-                        _write_header(member, text := np.dtype(f"U{longest}"), (schema.sets,))
+                        text = np.dtype(f"U{longest}")
+                        _write_header(member, text, (schema.sets,))
                         member.writelines(np.array(json.loads(line), text).tobytes() for line in file)
                     else:
                         shutil.copyfileobj(file, member, _COPIED_AT_ONCE)
@@ -121,7 +124,8 @@ def _parquet(stream: BinaryIO, schema: DrawsSchema) -> Iterator[Add]:
             members, count = list(_members(chunk, schema, ["id", "draw"])), len(chunk.ids)
             step = max(1, _ROW_GROUP * count // max(1, sum(x.size for _, _, x in members)))
             for rows in (slice(start, start + step) for start in range(0, count, step)):
-                owners, draws = np.indices((len(ids := chunk.ids[rows]), schema.draws)).reshape(2, -1)
+                ids = chunk.ids[rows]
+                owners, draws = np.indices((len(ids), schema.draws)).reshape(2, -1)
                 columns = {"id": from_texts(ids).take(from_numpy(owners)), "draw": from_numpy(draws)}
                 for stored, name, x in members:
                     flat, axes = x[rows].reshape(len(owners), *x.shape[2:]), [axis.ticks for axis in schema.axes[name]]

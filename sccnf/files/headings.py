@@ -5,13 +5,14 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
 from sccnf.compiler.frontend.program import element_name
 from sccnf.errors import SccnfError
 from sccnf.files.cells import as_text
-from sccnf.files.table import Schema
+from sccnf.files.table import ByColumn, Headings, Schema
 
 _HEADING = re.compile(r"(.*?)\s*((?:\[\s*\d{1,9}(?:\s*[,;]\s*\d{1,9})*\s*\])*)", re.DOTALL)
 _SHOWN = 8  # headings in a message
@@ -21,25 +22,34 @@ Found = dict[str, dict[Index, int]]  # for each name, the column of each element
 
 
 def split_heading(heading: str) -> tuple[str, Index]:
+    """Return `y` and (0, 1) for `y[0,1]`."""
     found = _HEADING.fullmatch(heading.strip())
     assert found is not None
     return found[1], tuple(map(int, re.findall(r"\d+", found[2])))
 
 
-def check_columns(schema: Schema) -> None:
-    if not isinstance(schema.columns, Mapping):
+def with_headings(schema: Schema, columns: Headings) -> Schema:
+    """Return the schema with a table's own headings, which are checked against the model's names."""
+    if not isinstance(columns, Mapping):
         raise SccnfError('columns must map names to headings, such as {"x": "log dose"}')
-    for key, wanted in schema.columns.items():
+    by_column = tuple(key for key, wanted in columns.items() if isinstance(wanted, ByColumn))
+    plain = {key: wanted.headings if isinstance(wanted, ByColumn) else wanted for key, wanted in columns.items()}
+    vectors = [name for name in schema.data_names if schema.axes[name] == 1]
+    for key, wanted in plain.items():
+        if key in by_column and key not in vectors:
+            names = ", ".join(vectors) or "none"
+            raise SccnfError(f"--by-column needs a vector that the model reads, not `{key}`: it has {names}")
         if split_heading(str(key))[0] not in (*schema.axes, "id"):
             names = ", ".join([*schema.axes, "id"])
             raise SccnfError(f"columns: the model reads no `{key}` from data; put one of {names} before the `=`")
         if not isinstance(wanted, Sequence) or not wanted or not all(isinstance(x, str) for x in wanted):
             raise SccnfError(f"columns: `{key}` needs a heading as text, or a list of them")
+    return replace(schema, columns=plain, by_column=by_column)
 
 
 def names_among(headings: Sequence[str], schema: Schema) -> list[str]:
-    """The names of data and `id`, once for each heading that may hold one. The header is the row with the most."""
-    known = {name.casefold() for name in (*schema.required, *schema.expected, "id")}
+    """Return the names of data and `id` in lower case, once for each heading that may hold one."""
+    known = {name.casefold() for name in (*schema.data_names, "id")}
     names = [name for heading in headings if (name := split_heading(heading)[0].casefold()) in known]
     for key, wanted in schema.columns.items():
         with suppress(SccnfError):
@@ -48,6 +58,7 @@ def names_among(headings: Sequence[str], schema: Schema) -> list[str]:
 
 
 def find_columns(headings: Sequence[str], schema: Schema, place: str) -> Found:
+    """Return the column of each element of each name that the table gives."""
     found: Found = defaultdict(dict)
     for key, wanted in schema.columns.items():
         name, start = split_heading(key)
@@ -62,34 +73,37 @@ def find_columns(headings: Sequence[str], schema: Schema, place: str) -> Found:
             raise SccnfError(f"{place} has two columns `{headings[k]}`")
     for name in schema.required:
         if name not in found:
-            wanted = f"`{name}`" + f", nor `{name}[{','.join('0' * schema.axes[name])}]`, ..." * bool(schema.axes[name])
+            wanted = f"`{name}`"
+            if schema.axes[name]:
+                wanted += f", nor `{element_name(name, (0,) * schema.axes[name])}`, ..."
             raise SccnfError(f"{_lacks(wanted, headings, place)}. If one holds it, use --columns {name}=HEADING")
     return dict(found)
 
 
 def filled_shape(name: str, indexed: Mapping[Index, int], schema: Schema, place: str) -> Index:
-    """The shape that a name's columns fill in one row."""
+    """Return the shape that a name's columns fill in one row."""
     counts = {len(index) for index in indexed}
     if len(counts) > 1 or not counts <= {schema.axes[name], schema.axes[name] - 1}:
-        raise SccnfError(
-            f"{place}: `{name}` has {schema.axes[name]} axes in the model, which its columns do not fit"
-            + "; does its statement use a whole array where one element is meant?" * (schema.axes[name] > 1)
-        )
+        problem = f"{place}: `{name}` has {schema.axes[name]} axes in the model, which its columns do not fit"
+        if schema.axes[name] > 1:
+            problem += "; does its statement use a whole array where one element is meant?"
+        raise SccnfError(problem)
     shape = tuple(max(axis) + 1 for axis in zip(*indexed, strict=True))
     if math.prod(shape) != len(indexed):
         searched = (np.unravel_index(k, shape) for k in range(len(indexed) + 1))
         absent = next(index for index in searched if index not in indexed)
-        hint = f": indices start at 0. If yours start at 1, use --columns {name}={name}" if len(shape) == 1 else ""
-        hint = "" if any(absent) else hint or ": indices start at 0"
+        hint = "" if any(absent) else ": indices start at 0"
+        if hint and len(shape) == 1:
+            hint += f". If yours start at 1, use --columns {name}={name}"
         raise SccnfError(f"{place} has no column `{element_name(name, absent)}`{hint}")
     return shape
 
 
 def find_heading(wanted: str, headings: Sequence[str], place: str) -> int | None:
-    """Exact spelling wins over other letter case and spacing."""
+    """Return the column with a heading, if any. Exact spelling wins over other letter case and spacing."""
     found = [k for k, heading in enumerate(headings) if heading == wanted]
-    folded = _folded(wanted)
-    found = found or [k for k, heading in enumerate(headings) if _folded(heading) == folded]
+    key = folded(wanted)
+    found = found or [k for k, heading in enumerate(headings) if folded(heading) == key]
     if len(found) > 1:
         raise SccnfError(f"{place} has two columns `{wanted}`")
     return found[0] if found else None
@@ -108,8 +122,8 @@ def _locate(wanted: str | Sequence[str], headings: Sequence[str], place: str) ->
 
 def _with_stem(stem: str, headings: Sequence[str], place: str) -> dict[Index, int]:
     """Such as `y1`, `y_1`, `y.1` or `y[1]`, counted from 0 or 1; and `y[0,1]`."""
-    pattern = re.compile(re.escape(_folded(stem)) + r"[\s._\-\[(]*(\d{1,9})[\])]?")
-    numbered = sorted((int(found[1]), k) for k, x in enumerate(headings) if (found := pattern.fullmatch(_folded(x))))
+    pattern = re.compile(re.escape(folded(stem)) + r"[\s._\-\[(]*(\d{1,9})[\])]?")
+    numbered = sorted((int(found[1]), k) for k, x in enumerate(headings) if (found := pattern.fullmatch(folded(x))))
     for position, (number, k) in enumerate(numbered):
         if number != position + min(numbered[0][0], 1):
             raise SccnfError(
@@ -117,7 +131,7 @@ def _with_stem(stem: str, headings: Sequence[str], place: str) -> dict[Index, in
                 f"list them, or give a range such as `{headings[numbered[0][1]]}..{headings[numbered[-1][1]]}`"
             )
     split = map(split_heading, headings)
-    indexed = {index: k for k, (name, index) in enumerate(split) if _folded(name) == _folded(stem)}
+    indexed = {index: k for k, (name, index) in enumerate(split) if folded(name) == folded(stem)}
     return {(position,): k for position, (_, k) in enumerate(numbered)} or indexed
 
 
@@ -133,10 +147,13 @@ def _listed(text: str, headings: Sequence[str], place: str) -> list[int]:
     return list(range(first, last + 1) if first <= last else range(first, last - 1, -1))
 
 
-def _folded(heading: str) -> str:
+def folded(heading: str) -> str:
+    """Return a heading without its letter case and extra spaces."""
     return " ".join(as_text(heading).casefold().split())
 
 
 def _lacks(wanted: str, headings: Sequence[str], place: str) -> str:
-    shown = ", ".join(heading[:30] for heading in headings[:_SHOWN]) + ", ..." * (len(headings) > _SHOWN)
+    shown = ", ".join(heading[:30] for heading in headings[:_SHOWN])
+    if len(headings) > _SHOWN:
+        shown += ", ..."
     return f"{place} has no column {wanted}; its columns are {shown}"

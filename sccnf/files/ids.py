@@ -10,14 +10,17 @@ _LONGEST_RUN = 2**17
 
 
 class IdIndex:
-    """Keeps only 64-bit hashes, in sorted runs. Two of a million ids share one with a chance of 3e-8."""
+    """Numbers ids in their order of first appearance.
+
+    It keeps only 64-bit hashes, in sorted runs. Two of a million ids share one with a chance of 3e-8.
+    """
 
     def __init__(self) -> None:
         self.count = 0
         self._runs: list[tuple[Array, Array]] = []
 
     def number(self, ids: Sequence[str]) -> Array:
-        """Each id's place in the order of first appearance. Those of one call must differ."""
+        """Return each id's number. Those of one call must differ."""
         hashes = np.fromiter(map(hash, ids), np.int64, len(ids))
         order, numbers = hashes.argsort(), np.full(len(ids), -1)
         wanted = hashes[order]
@@ -25,7 +28,8 @@ class IdIndex:
             at = known.searchsorted(wanted).clip(max=len(known) - 1)
             is_known = known[at] == wanted
             numbers[order[is_known]] = own[at[is_known]]
-        if added := int((is_new := numbers < 0).sum()):
+        is_new = numbers < 0
+        if added := int(is_new.sum()):
             numbers[is_new] = np.arange(self.count, self.count + added)
             self.count += added
             self._add(wanted[is_new[order]], numbers[order[is_new[order]]].astype(np.uint32))

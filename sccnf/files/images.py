@@ -72,7 +72,9 @@ def _common_mode(paths: list[Path], resize: int | None) -> str:
             size = image.size[::-1] if image.getexif().get(_ORIENTATION, 1) in (5, 6, 7, 8) else image.size
             base = image.mode.partition(";")[0]
             plain = "L" if base in ("1", "L", "LA") else "RGB"
-            modes.setdefault(base if base in _DEEP_MODES else plain + "A" * image.has_transparency_data, path)
+            if image.has_transparency_data:
+                plain += "A"
+            modes.setdefault(base if base in _DEEP_MODES else plain, path)
         first_size = first_size or size
         if resize is None and (size != first_size or max(size) > MAX_SIDE):
             other = f"{paths[0]} is {first_size[0]} x {first_size[1]}"
@@ -83,8 +85,8 @@ def _common_mode(paths: list[Path], resize: int | None) -> str:
         raise SccnfError(f"{deep[0]} and {other_path} differ in bit depth, so their values cannot be compared")
     if len(modes) == 1:
         return next(iter(modes))
-    colour, alpha = any("RGB" in mode for mode in modes), any("A" in mode for mode in modes)
-    return ("RGB" if colour else "L") + "A" * alpha
+    plain = "RGB" if any("RGB" in mode for mode in modes) else "L"
+    return f"{plain}A" if any("A" in mode for mode in modes) else plain
 
 
 @contextmanager

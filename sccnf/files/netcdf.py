@@ -18,14 +18,15 @@ _RESERVED = ("chain", "draw", "id", "sample")  # ArviZ stacks the first two as t
 
 @contextmanager
 def writing_netcdf(stream: BinaryIO, schema: DrawsSchema) -> Iterator[Callable[[DrawsChunk], None]]:
-    patient = _PatientStream(stream)
-    with patient.raising():
-        file = h5netcdf.File(patient, "w")
+    """Yields a function to call with each chunk. The groups and dimensions are those of ArviZ's InferenceData."""
+    deferred = _DeferredErrors(stream)
+    with deferred.raising():
+        file = h5netcdf.File(deferred, "w")
     try:
         groups = _Groups(file, schema)
 
         def add(chunk: DrawsChunk) -> None:
-            with patient.raising():
+            with deferred.raising():
                 groups.add(chunk)
 
         yield add
@@ -33,13 +34,14 @@ def writing_netcdf(stream: BinaryIO, schema: DrawsSchema) -> Iterator[Callable[[
         with suppress(Exception):
             file.close()
         raise
-    with patient.raising():
+    with deferred.raising():
         file.close()
 
 
 class _Groups:
     def __init__(self, file: h5netcdf.File, schema: DrawsSchema) -> None:
-        self._file, self._schema, self._start, self._seen = file, schema, 0, IdIndex()
+        self._file, self._schema = file, schema
+        self._start, self._seen = 0, IdIndex()
         self._variables: dict[tuple[str, str], Any] = {}
 
     def add(self, chunk: DrawsChunk) -> None:
@@ -75,11 +77,14 @@ class _Groups:
         schema, group = self._schema, self._file.create_group(title)
         group.attrs["inference_library"] = "sccnf"
         coordinates: dict[str, Sequence[str] | range] = {"chain": range(1), "draw": range(schema.draws)}
-        leading, dimensions = (*coordinates, "id") if has_draws else ("id",), {}
-        coordinates = coordinates if has_draws or title == "sample_stats" else {}
+        leading = (*coordinates, "id") if has_draws else ("id",)
+        if not has_draws and title != "sample_stats":
+            coordinates = {}
+        dimensions = {name: list(leading) for name in arrays}
         for name in arrays:
-            dimensions[name] = list(leading)
-            for k, axis in enumerate(() if title == "sample_stats" else schema.axes[name]):
+            if title == "sample_stats":
+                continue
+            for k, axis in enumerate(schema.axes[name]):
                 own = schema.stored_name(axis.size, _RESERVED) if axis.size else None
                 if own is None or own in dimensions[name] or coordinates.get(own, axis.ticks) != axis.ticks:
                     own = schema.stored_name(f"{name}_dim_{k}", schema.axes)
@@ -102,7 +107,7 @@ def _storable(texts: Sequence[str]) -> Array:
     return np.array([text.replace("\0", "").encode(errors="replace") for text in texts], h5py.string_dtype())
 
 
-class _PatientStream(io.RawIOBase):
+class _DeferredErrors(io.RawIOBase):
     """Holds back the error of a full disk. HDF5 cannot close a file after a failed write, and may crash at exit."""
 
     def __init__(self, stream: BinaryIO) -> None:

@@ -11,24 +11,28 @@ from sccnf.compiler.frontend.program import element_name
 from sccnf.errors import SccnfError
 from sccnf.files.cells import Cells, as_text, not_a_number, to_labels, to_numbers
 from sccnf.files.headings import find_heading
-from sccnf.files.table import Block, Schema, Table
+from sccnf.files.table import Array, Block, Schema, Table
 
 
 def from_objects(objects: Sequence[Any], schema: Schema, place: str, size: int) -> Iterator[Table]:
-    """One mapping for each data set, as Stan users keep their data."""
+    """Read chunks of ``size`` data sets from one mapping for each, as Stan users keep their data."""
     for start in range(0, len(objects), size):
-        table = _objects_piece(objects[start : start + size], start, schema, place)
+        table = _objects_chunk(objects[start : start + size], start, schema, place)
         if len(objects) == 1 and not table.blocks:
             raise SccnfError(f"{place}: {table.faults[0]}")
         yield table
 
 
-def _objects_piece(objects: Sequence[Any], start: int, schema: Schema, place: str) -> Table:
+def _objects_chunk(objects: Sequence[Any], start: int, schema: Schema, place: str) -> Table:
     ids, faults = [], {}
     by_shape: dict[object, list[tuple[int, dict[str, Cells]]]] = defaultdict(list)
     for row, item in enumerate(objects):
-        named = _named(item, schema, place) if isinstance(item, Mapping) else {}
-        ids.append(as_text(named["id"]) if "id" in named else str(start + row))
+        named = by_model_name(item, schema, place) if isinstance(item, Mapping) else {}
+        if "id" in named and "id" not in schema.axes:
+            own = named["id"]
+            ids.append(as_text(own[0] if isinstance(own, list) and len(own) == 1 else own))  # R writes a list of one
+        else:
+            ids.append(str(start + row))
         try:
             if absent := [name for name in (*schema.required, *schema.columns) if name not in named]:
                 raise SccnfError(f"`{schema.columns.get(absent[0], absent[0])}` is not given")
@@ -51,26 +55,27 @@ def _objects_piece(objects: Sequence[Any], start: int, schema: Schema, place: st
 
 
 def from_arrays(mapping: Mapping[str, Any], schema: Schema, place: str, size: int) -> Iterator[Table]:
-    """Arrays with the data set on their first axis. One that lacks that axis is shared by all."""
-    named = _named(mapping, schema, place)
+    """Read chunks of ``size`` data sets from arrays that have them on their first axis. Any other is shared by all."""
+    named = by_model_name(mapping, schema, place)
     for name in (*schema.required, *schema.columns):
         if name not in named:
             wanted = schema.columns.get(name, name)
             raise SccnfError(f"{place} has no `{wanted}`; it has {', '.join(map(str, mapping)) or 'nothing'}")
-    shapes = {name: _shape_of(named[name]) for name in schema.axes if name in named}
+    shapes = {name: shape_of(named[name]) for name in schema.axes if name in named}
     count = count_sets(shapes, schema.axes, place)
     shared = {name: _parse(name, named[name], schema) for name in shapes if len(shapes[name]) == schema.axes[name]}
-    ids = named.get("id")
-    if ids is not None and len(_shape_of(ids)) != 1:
+    ids = None if "id" in schema.axes else named.get("id")
+    if ids is not None and len(shape_of(ids)) != 1:
         ids = np.ravel(np.asarray(ids))
-    if ids is not None and _shape_of(ids)[0] != count:
-        raise SccnfError(f"{place} has {_shape_of(ids)[0]} ids for {count} data sets")
+    if ids is not None and shape_of(ids)[0] != count:
+        raise SccnfError(f"{place} has {shape_of(ids)[0]} ids for {count} data sets")
 
     for start in range(0, count, size):
         rows = slice(start, min(start + size, count))
-        arrays, censored, faults, sets = {}, {}, dict[int, str](), rows.stop - start
+        sets = rows.stop - start
+        arrays, censored, faults = {}, {}, dict[int, str]()
         for name, whole in shapes.items():
-            cells = shared[name] if name in shared else _parse(name, _sliced(named[name], rows), schema)
+            cells = shared[name] if name in shared else _parse(name, sliced(named[name], rows), schema)
             shape = whole[len(whole) - schema.axes[name] :]
             if name not in shared and cells.values.shape[1:] != shape:
                 raise SccnfError(f"the rows of `{name}` differ in length")
@@ -78,14 +83,15 @@ def from_arrays(mapping: Mapping[str, Any], schema: Schema, place: str, size: in
             if cells.censored.any():
                 censored[name] = np.broadcast_to(cells.censored, (sets, *shape))
             for at in cells.faults:
-                for row in range(sets) if name in shared else [at // math.prod(shape)]:
+                owners = range(sets) if name in shared else [at // math.prod(shape)]
+                for row in owners:
                     faults.setdefault(row, _first_fault(name, cells, at, shape))
-        own = range(start, rows.stop) if ids is None else _sliced(ids, rows)
-        texts = list(map(as_text, own.tolist() if hasattr(own, "tolist") else own))
-        yield Table(texts, [Block(np.arange(sets), arrays, censored)], faults, is_wide=True)
+        texts = list(map(str, range(start, rows.stop))) if ids is None else texts_of(sliced(ids, rows))
+        yield Table(texts, [Block(np.arange(sets), arrays, censored)], faults, is_wide=True, has_ids=ids is not None)
 
 
 def count_sets(shapes: Mapping[str, Sequence[int]], axes: Mapping[str, int], place: str) -> int:
+    """Return the number of data sets in arrays of these ``shapes``, each of which has so many ``axes`` in one."""
     counts = {}
     for name, shape in shapes.items():
         if len(shape) == axes[name] + 1:
@@ -101,7 +107,8 @@ def count_sets(shapes: Mapping[str, Sequence[int]], axes: Mapping[str, int], pla
     return next(iter(counts.values()), 1)
 
 
-def _named(mapping: Mapping[str, Any], schema: Schema, place: str) -> dict[str, Any]:
+def by_model_name(mapping: Mapping[str, Any], schema: Schema, place: str) -> dict[str, Any]:
+    """Return the values that the model reads, and the id, under the model's names."""
     keys, named = {str(key).strip(): key for key in mapping}, {}
     given, free = list(keys), dict(keys)
     for name, wanted in schema.columns.items():
@@ -110,28 +117,46 @@ def _named(mapping: Mapping[str, Any], schema: Schema, place: str) -> dict[str, 
         if (k := find_heading(wanted, given, place)) is not None:
             named[name] = mapping[keys[given[k]]]
             free.pop(given[k], None)
-    matched = schema.match(free, place).items()
-    return named | {name: mapping[keys[key]] for key, name in matched if name not in schema.columns}
+    scalars = [key for key in free if np.isscalar(mapping[keys[key]])]
+    return named | {name: mapping[keys[key]] for key, name in schema.match(free, place, scalars).items()}
 
 
-def _shape_of(value: Any) -> tuple[int, ...]:
-    """Of nested lists, going by their first elements, so as not to copy them."""
-    if isinstance(value, list | tuple | range):
-        return (len(value), *(_shape_of(value[0]) if value else ()))
-    return tuple(value.shape) if hasattr(value, "shape") else np.shape(value)
+def shape_of(value: Any) -> tuple[int, ...]:
+    """Return the shape of an array, or of nested lists by their first elements, so as not to copy them."""
+    shape: tuple[int, ...] = ()
+    while isinstance(value, list | tuple | range):
+        shape += (len(value),)
+        value = value[0] if value else None
+    return (*shape, *getattr(value, "shape", ()))
 
 
-def _sliced(value: Any, rows: slice) -> Any:
+def sliced(value: Any, rows: slice) -> Any:
+    """Return some rows of a list, an array or a pandas object, by position."""
     return getattr(value, "iloc", value)[rows]
 
 
-def _parse(name: str, value: Any, schema: Schema) -> Cells:
+def as_array(value: Any, name: str = "an array") -> Array:
+    """Return lists, tensors and pandas objects as NumPy arrays, with NaN for what is masked."""
+    if np.ma.is_masked(value):
+        return np.ma.filled(value.astype(object), np.nan)
     try:
-        value = np.ma.filled(value.astype(object), np.nan) if np.ma.is_masked(value) else value
-        array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+        return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
     except ValueError:
         raise SccnfError(f"the rows of `{name}` differ in length") from None
-    cells = (to_labels if name in schema.labels else to_numbers)(array.ravel())
+
+
+def texts_of(values: Any) -> list[str]:
+    """Return each element of a vector as text."""
+    if not isinstance(values, list | tuple):
+        values = as_array(values)
+        if values.dtype.kind not in "mM":  # `tolist` would make integers of dates and durations
+            values = values.tolist()
+    return list(map(as_text, values))
+
+
+def _parse(name: str, value: Any, schema: Schema) -> Cells:
+    array = as_array(value, name)
+    cells = to_labels(array.ravel()) if name in schema.labels else to_numbers(array.ravel())
     return Cells(cells.values.reshape(array.shape), cells.censored.reshape(array.shape), cells.faults)
 
 

@@ -28,19 +28,22 @@ _SIGNED_NUMBER = r"^[-+](\d+\.?\d*|\.\d+)$"
 
 
 def check_format(path: str | Path | None, what: str, *others: str, text: bool = True) -> None:
-    """With ``text``, the formats of `writing_table` are known besides the ``others``."""
-    known = [*([".csv", ".tsv", ".parquet"] if text else []), *others]
-    if path is not None and Path(path).suffix.lower() not in [*(_SEPARATORS if text else []), *known]:
-        raise SccnfError(f"cannot write {what} to {path}: name a {' or '.join(known)} file")
+    """Refuse a path whose suffix is not among the ``others`` or, with ``text``, the formats of `writing_table`."""
+    listed, accepted = others, others
+    if text:
+        listed, accepted = (".csv", ".tsv", ".parquet", *others), (*_SEPARATORS, ".parquet", *others)
+    if path is not None and Path(path).suffix.lower() not in accepted:
+        raise SccnfError(f"cannot write {what} to {path}: name a {' or '.join(listed)} file")
 
 
 def is_table(path: str | Path) -> bool:
+    """Return whether `writing_table` knows the path's format."""
     return Path(path).suffix.lower() in (*_SEPARATORS, ".parquet")
 
 
 @contextmanager
 def writing_table(path: str | Path | None) -> Iterator[Write]:
-    """Yields a function to call with each piece's columns. Without a path, CSV goes to standard output.
+    """Yields a function to call with each chunk's columns. Without a path, CSV goes to standard output.
 
     A column holds floats, with NaN for a blank; integers; text; or booleans, as a masked array if some are missing.
     """
@@ -63,6 +66,7 @@ def writing_table(path: str | Path | None) -> Iterator[Write]:
 
 @contextmanager
 def writing_parquet(stream: BinaryIO) -> Iterator[Callable[[pa.Table], None]]:
+    """Yields a function to call with each row group. The first one settles the columns."""
     import pyarrow.parquet as pq
 
     writer: Any = None
@@ -91,6 +95,7 @@ def writing_parquet(stream: BinaryIO) -> Iterator[Callable[[pa.Table], None]]:
 
 
 def to_column(values: Array) -> pa.Array:
+    """Return a vector as an Arrow column, with nulls for NaN and for what is masked."""
     if values.dtype.kind in "OU":
         return from_texts(values.tolist())
     missing = np.isnan(values) if values.dtype.kind == "f" else np.ma.getmaskarray(values)
@@ -98,6 +103,7 @@ def to_column(values: Array) -> pa.Array:
 
 
 def write_columns(path: str | Path | None, columns: Mapping[str, Array]) -> None:
+    """Write a whole table at once, as `writing_table` does in chunks."""
     with writing_table(path) as write:
         write(columns)
 
@@ -140,6 +146,7 @@ def _write_npz(path: str | Path, arrays: Mapping[str, Array]) -> None:
 
 
 def npz_member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
+    """Open the array ``name`` of an npz file for writing. It may pass 4 GiB."""
     return archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True)
 
 
@@ -161,7 +168,8 @@ class _Delimited:
 
     def add(self, table: pa.Table) -> None:
         if not self._has_header:
-            self._has_header, names = True, self._cells(from_texts(table.column_names))
+            self._has_header = True
+            names = self._cells(from_texts(table.column_names))
             self._write(f"{self._separator.join(names.to_pylist())}\n".encode())
         for batch in table.to_batches(max(1, _CELLS_AT_ONCE // table.num_columns)):
             columns = map(self._cells, batch.columns)

@@ -4,7 +4,7 @@ import re
 import warnings
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +13,22 @@ import python_calamine as calamine
 
 from sccnf.errors import SccnfError, SccnfWarning
 from sccnf.files.cells import as_text
+from sccnf.files.header import HEADER_WITHIN, Header, header_by_names, header_by_shape
 from sccnf.files.headings import find_heading, names_among
-from sccnf.files.rows import CELLS_AT_ONCE, HEADER_WITHIN, Body, RowSource, header_merit
+from sccnf.files.paths import InputFile
+from sccnf.files.rows import RowCleaner, RowSource, Selection
 from sccnf.files.table import Schema
 
-MOST_BYTES = 2**28  # unpacked, which is about five million cells
 _MOST_CELLS = 2**25  # in the rectangle that holds a sheet's values
 _FILLED_CELL = re.compile(rb'<c r="([A-Z]+)(\d+)"[^>]*[^/]>')
 _NEVER_CALCULATED = re.compile(rb'<c (?![^>]*t="str")[^>]*><f[^>]*>[^<]*</f>(<v ?/>|<v></v>|</c>)')
 
 
-def workbook_rows(path: Path, sheet_name: str | None, schema: Schema) -> RowSource:
+def read_workbook(file: InputFile, sheet_name: str | None, schema: Schema) -> RowSource:
+    """Return the rows of the named sheet, or else of the visible one with the most of the schema's names."""
+    path = file.path
     try:
-        _check_package(path)
+        _check_package(path, file.limits.whole_bytes)
         with calamine.CalamineWorkbook.from_path(path) as book:
             sheet = _choose_sheet(book, path, sheet_name, schema)
     except (
@@ -38,24 +41,24 @@ def workbook_rows(path: Path, sheet_name: str | None, schema: Schema) -> RowSour
         ValueError,
     ) as error:
         raise SccnfError(f"{path} is not an xlsx workbook, or is damaged or has a password") from error
-    place, grid, where = f"{path}:{sheet.name}", _grid(sheet), "row {}".format
-    if not grid:
-        raise SccnfError(f"{place} is empty")
-    top = _header_row(grid, schema)
+    place, where = f"{path}:{sheet.name}", "row {}".format
+    grid = _grid(sheet)
+    header = _header(grid, schema, place)
 
-    def batches(chosen: Sequence[int]) -> Iterator[pa.Table]:
-        body, step = Body(place, grid[top], schema, where), max(1, CELLS_AT_ONCE // len(grid[top]))
-        for start in range(top + 1, len(grid), step):
-            yield body.batch(enumerate(grid[start : start + step], start + 1), chosen)
+    def batches(selection: Selection) -> Iterator[pa.Table]:
+        cleaner = RowCleaner(place, header.headings, selection, where)
+        step = max(1, file.limits.cells // len(header.headings))
+        for start in range(header.line, len(grid), step):
+            yield cleaner.batch(enumerate(grid[start : start + step], start + 1))
 
-    return RowSource(place, grid[top], batches, where)
+    return RowSource(place, header.headings, batches, where)
 
 
-def _check_package(path: Path) -> None:
+def _check_package(path: Path, most_bytes: int) -> None:
     """What calamine does not tell: that it would run out of memory, or that a formula has no stored value."""
     with zipfile.ZipFile(path) as package:
-        if sum(member.file_size for member in package.infolist()) > MOST_BYTES:
-            raise SccnfError(f"{path} unpacks to over {MOST_BYTES >> 20} MiB: save its table as CSV or Parquet")
+        if sum(member.file_size for member in package.infolist()) > most_bytes:
+            raise SccnfError(f"{path} unpacks to over {most_bytes >> 20} MiB: save its table as CSV or Parquet")
         for xml in (package.read(name) for name in package.namelist() if name.startswith("xl/worksheets/")):
             width = height = 0
             for cell in _FILLED_CELL.finditer(xml):
@@ -79,9 +82,10 @@ def _choose_sheet(book: Any, path: Path, wanted: str | None, schema: Schema) -> 
     sheets = [sheet for name in visible if (sheet := book.get_sheet_by_name(name, load_merged_cells=True)).height]
     if not sheets:
         raise SccnfError(f"{path} is empty")
-    tops = [_grid(sheet, HEADER_WITHIN) or [[]] for sheet in sheets]
-    needed = {name.casefold() for name in (*schema.required, *schema.expected)}
-    merits = [len(needed.intersection(names_among(top[_header_row(top, schema)], schema))) for top in tops]
+    needed, merits = {name.casefold() for name in schema.data_names}, []
+    for sheet in sheets:
+        rows = _grid(sheet, HEADER_WITHIN)
+        merits.append(max((len(needed.intersection(names_among(cells, schema))) for cells in rows), default=0))
     best = [sheet for sheet, merit in zip(sheets, merits, strict=True) if merit == max(merits)]
     if len(best) > 1:
         problem = "each have the model's columns" if max(merits) else "all lack the model's columns"
@@ -90,11 +94,9 @@ def _choose_sheet(book: Any, path: Path, wanted: str | None, schema: Schema) -> 
     return best[0]
 
 
-def _header_row(grid: list[list[str]], schema: Schema) -> int:
-    merits = [header_merit(cells, schema) for cells in grid[:HEADER_WITHIN]]
-    if not max(merits)[0]:  # then the fullest row, for the message
-        merits = [(sum(map(bool, cells)), 0) for cells in grid[:HEADER_WITHIN]]
-    return merits.index(max(merits))
+def _header(grid: list[list[str]], schema: Schema, place: str) -> Header:
+    rows = list(enumerate(grid[:HEADER_WITHIN], 1))
+    return header_by_names({",": rows}, schema, place) or header_by_shape(rows, place)
 
 
 def _grid(sheet: Any, rows: int | None = None) -> list[list[str]]:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from sccnf.errors import SccnfError
+from sccnf.errors import SccnfError, SccnfWarning
 from sccnf.fields.data import Dataset, Reading, load_dataset
 from sccnf.fields.units import Units
 
@@ -39,12 +39,23 @@ def written(folder, name, content):
         CLEAN.replace("\n", ",\n"),
         '"x","y"\n"1.5","\u22122"\n"3.25","4"\n"5","6.0005E3"',
         "0,1\n" + BODY,
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("x", "µg").encode("cp1252"),
+        'x,y\n"1,5",-2\n"3,25",4\n5,"6000,5"\n',
+        "x,y\n1.5,-2\n# 7,7\ny,x\n4,3.25\n6000.5,5\n",
+        "x\ty\nann\t1.5\t-2\nbob\t3.25\t4\ncy\t5\t6000.5\n",
         ",x,y\n0,1.5,-2\n1,3.25,4\n2,5,6000.5\n",
         '"x" "y"\n"1" 1.5 -2\n"2" 3.25 4\n"3" 5 6000.5\n',
     ],
 )
 def test_a_table_reads_the_same_however_it_was_saved(tmp_path, text):
     assert load_dataset(written(tmp_path, "a.csv", text)).values.tolist() == TABLE
+
+
+def test_a_compressed_table_keeps_a_label_that_looks_like_a_comment(tmp_path):
+    with pytest.warns(SccnfWarning, match="line 2: `# 1` starts a whole row"):
+        dataset = load_dataset(written(tmp_path, "a.csv.gz", gzip.compress(b"well,x\n# 1,5\n# later\nB,6\n")), "well")
+    assert (dataset.values.tolist(), dataset.labels.tolist()) == ([[5], [6]], ["# 1", "B"])
 
 
 def test_one_column_is_not_split(tmp_path):
@@ -71,24 +82,23 @@ def test_a_file_of_labels_may_have_a_header(tmp_path, text):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (CLEAN.replace("3.25", "NA"), "line 3, column `x`: the value is missing"),
-        (BODY.replace("1.5", ""), "line 1, column `V1`: the value is missing"),
-        (CLEAN.replace("1.5,-2", "NaN,NaN"), "line 2, column `x`: the value is missing"),
-        (CLEAN.replace("1.5", "1.5 kg"), "line 2, column `x`: `1.5 kg` is not a finite number"),
-        (BODY.replace("1.5", "1.5 kg"), "line 1, column `V1`: `1.5 kg` is not a finite number"),
-        (CLEAN.replace("6000.5", "inf"), "line 4, column `y`: `inf` is not"),
-        (CLEAN.replace("3.25,4", "3.25"), "line 3: expected 2 cells, but found 1"),
-        (BODY.replace("1.5,-2", "1.5,-2,7"), "line 1: expected 2 cells, but found 3"),
-        (BODY.replace("1.5,-2", "1.5"), "line 1: expected 2 cells, but found 1"),
-        ("name,x\nann,1\nbob,2\n", "column `name`.*--labels"),
+        (CLEAN.replace("3.25", "NA"), "line 3: `x` is missing"),
+        (BODY.replace("1.5", ""), "line 1: `V1` is missing"),
+        (CLEAN.replace("1.5,-2", "NaN,NaN"), "line 2: `x` is missing"),
+        (CLEAN.replace("1.5", "1.5 kg"), "line 2: `x` is `1.5 kg`, which is not a number"),
+        (BODY.replace("1.5", "1.5 kg"), "line 1: `V1` is `1.5 kg`, which is not a number"),
+        (CLEAN.replace("6000.5", "inf"), "line 4: `y` is missing or not finite"),
+        (CLEAN.replace("3.25,4", "3.25"), "line 3 has 1 cells, but should have 2"),
+        (BODY.replace("1.5,-2", "1.5,-2,7"), "line 1 has 3 cells, but should have 2"),
+        (BODY.replace("1.5,-2", "1.5"), "line 1 has 1 cells, but should have 2"),
+        ("name,x\nann,1\nbob,2\n", "`name` is `ann`.*--labels"),
         ("x\ty\n1,234\t2\n5,678\t3\n", "decimals or thousands"),
-        ("x;y\n1,5;1.234\n2,5;7\n", "`1.234` has a point"),
-        ("x\n1,5\n2,5\n", "more cells than the header"),
+        ("x;y\n1,5;1.234\n2,5;7\n", "`1.234`, in which a comma or point"),
+        ("x\n1,5\n2,5\n", "line 2 has 2 cells, but should have 1"),
         ("x,x\n1,2\n3,4\n", "2 columns named `x`"),
         ("400.5,410.5\n" + BODY.replace("6000", "6") * 4, "line 1 may be data or a header"),
         ("2019,2020\n" + BODY * 4, "line 1 may be data or a header"),
         ("\n", "is empty"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
     ],
 )
 def test_a_bad_table_is_refused_with_the_place_and_the_cause(tmp_path, content, message):

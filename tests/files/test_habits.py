@@ -19,10 +19,8 @@ import pytest
 import sccnf
 from sccnf.cli.main import main
 from sccnf.errors import SccnfError, SccnfWarning
-from sccnf.files import data as data_module
-from sccnf.files import workbook
 from sccnf.files.data import read_chunks
-from sccnf.files.table import Schema
+from sccnf.files.table import Limits, Schema
 
 pytestmark = pytest.mark.filterwarnings("error::sccnf.errors.SccnfWarning")
 
@@ -203,13 +201,11 @@ def test_a_stray_cell_in_the_far_corner_is_refused_before_it_fills_the_memory():
         read("book.xlsx")
 
 
-def test_files_that_are_read_whole_have_a_limit(monkeypatch):
-    monkeypatch.setattr(workbook, "MOST_BYTES", 100)
-    monkeypatch.setattr(data_module, "MOST_JSON_BYTES", 10)
+def test_files_that_are_read_whole_have_a_limit():
     Path("data.json").write_text(json.dumps(EXPECTED["a"]))
     for path in (save_book(Data=ROWS), "data.json"):
         with pytest.raises(SccnfError, match="MiB"):
-            read(path)
+            list(read_chunks(path, CURVE, 10, limits=Limits(whole_bytes=10)))
 
 
 def save_parquet(**columns):
@@ -260,7 +256,7 @@ def test_a_damaged_file_gets_a_message_or_reads(suffix):
     path = Path({"parquet": save_parquet(x=[1], y=[2]), "xlsx": save_book(Data=ROWS), "npz": "data.npz"}[suffix])
     whole, rng, refused = path.read_bytes(), np.random.default_rng(0), 0
     for at in rng.integers(len(whole), size=150):
-        path.write_bytes(whole[:at] + bytes([whole[at] ^ 0xFF]) + whole[at + 1 :] * bool(at % 5))
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 0xFF]) + (whole[at + 1 :] if at % 5 else b""))
         try:
             with warnings.catch_warnings(action="ignore"):
                 read(path)
@@ -286,6 +282,19 @@ def test_simulate_keeps_the_labels_of_groups_and_compile_reads_own_headings(caps
     capsys.readouterr()
     assert main(["compile", "model.ppl", "--json", *table]) == 0
     assert json.loads(capsys.readouterr().out)["observed"] == ["y[0]", "y[1]"]
+
+
+def test_the_command_and_python_read_data_sets_by_column():
+    Path("model.ppl").write_text("const b\nm ~ Normal(0, 1)\nobserve od ~ Normal(m * b, 1)")
+    Path("design.txt").write_text("1 2\n")
+    Path("plate.txt").write_bytes("T°\tA1\tA2\n37\t1\t-2\n37\t4\t0.5\n".encode("cp1252"))
+    options = ["--const", "b=design.txt", "--by-column", "od=A1..A2", "--steps", "0"]
+    assert main(["infer", "model.ppl", "plate.txt", "-o", "out.csv", *options]) == 0
+    model = sccnf.compile("model.ppl", {"b": [1, 2]})
+    for summary in (pd.read_csv("out.csv"), sccnf.infer(model, "plate.txt", by_column={"od": "A"}, steps=0).summary):
+        assert summary["id"].tolist() == ["A1", "A2"]
+        assert summary["m.mean"].tolist() == pytest.approx([9 / 6, -1 / 6], abs=0.1)  # b·od / (1 + b·b), with sd 0.4
+    assert main(["infer", "model.ppl", "plate.txt", "-o", "design.txt", *options]) != 0
 
 
 def test_a_model_pasted_from_a_paper_means_the_same():
