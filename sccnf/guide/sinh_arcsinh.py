@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sccnf.backends.native.sinh_arcsinh import LINEAR_BEYOND
+from sccnf.backends.native.sinh_arcsinh import LINEAR_BEYOND, Move
 from sccnf.guide.scaling import arcsinh
 
 
@@ -44,19 +44,16 @@ class _SinhArcsinh(torch.autograd.Function):
         a, change, old, new = (torch.stack(parts, 1) for parts in zip(*kept, strict=True))
         old_sech, new_sech = torch.addcmul(one, old, old).rsqrt_(), torch.addcmul(one, new, new).rsqrt_()
         slopes = growth * new_sech / old_sech
-        ctx.save_for_backward(w, slopes, a, change, old.mul_(old_sech), new.mul_(new_sech))
+        ctx.save_for_backward(slopes, w, a, change, old.mul_(old_sech), new.mul_(new_sech))
         return u, slopes.prod(1).log()
 
     @staticmethod
     def backward(ctx: Any, by_u: Tensor, by_log_slope: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        w, slopes, a, change, old_tanh, new_tanh = ctx.saved_tensors
-        by_log_slope = by_log_slope.unsqueeze(1)
-        by_a = (old_tanh - slopes * new_tanh) * by_log_slope
+        moves, by_log_slope = Move(*ctx.saved_tensors), by_log_slope.unsqueeze(1)
+        by_a = moves.by_a(by_log_slope)
         chain = [by_u]
-        for slope, direct in zip(slopes.unbind(1)[::-1], (by_a * w).unbind(1)[::-1], strict=True):
+        for slope, direct in zip(moves.slope.unbind(1)[::-1], (by_a * moves.w).unbind(1)[::-1], strict=True):
             chain.append(torch.addcmul(direct, chain[-1], slope))
         stacked = torch.stack(chain[::-1], 1)
         before, after = stacked[:, :-1], stacked[:, 1:]
-        per_w = after / w
-        by_log_w = per_w * ((slopes - 1) * a - change) + by_a * a
-        return (chain[-1], after - before, by_log_w, per_w * new_tanh + (1 - new_tanh * new_tanh) * by_log_slope)
+        return chain[-1], after - before, moves.by_log_w(after, by_a), moves.by_s(after, by_log_slope)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from sccnf.backends.native.flow import FARTHEST, StagedFlow
+from sccnf.backends.native.sinh_arcsinh import layers_to_noise
 from sccnf.cnf.masked import Families, MaskedLayer, read, with_spare
 from sccnf.cnf.velocity import Velocity
 from sccnf.compiler.analysis.plates import Layout
@@ -46,12 +47,7 @@ class Staged(Flow):
 
     def runs_natively(self, x: Tensor, context: Context) -> bool:
         """Whether one native kernel does the work, which it does on a CPU if no gradient is needed."""
-        if not x.is_cpu or self.widths.dtype != torch.float32:
-            return False
-        if not torch.is_grad_enabled():
-            return True
-        inputs = [x, context.conditioning, *vars(context.start).values(), *self.parameters()]
-        return not any(tensor is not None and tensor.requires_grad for tensor in inputs)
+        return self._has_kernels(x) and not _needs_gradient(x, context, context.conditioning, *self.parameters())
 
     def native(self, context: Context) -> StagedFlow:
         layers: list[Any] = [self.first, *self.hidden, self.last]
@@ -71,6 +67,8 @@ class Staged(Flow):
     def to_noise(self, u: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         if self.runs_natively(u, context):
             return self.native(context).to_noise(u)
+        if self._has_kernels(u) and not _needs_gradient(u, context):
+            return self._to_noise_for_training(u, context)
         indices, dtype = context.indices, self.widths.dtype
         inputs = read(with_spare(self._as_inputs(u, context, slice(None))), indices.parents)
         shift, log_scale, m, log_w, s = self._parameters_of(inputs, indices.all_families, context.conditioning)
@@ -120,6 +118,17 @@ class Staged(Flow):
 
         return velocity, [float(time) for time in range(len(indices.levels) * (LAYERS + 1) + 1)]
 
+    def _has_kernels(self, x: Tensor) -> bool:
+        return x.is_cpu and self.widths.dtype == torch.float32
+
+    def _to_noise_for_training(self, u: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        """Autograd sees the network alone. What comes before it is one kernel, and what comes after it another."""
+        indices = context.indices
+        v, log_stretch, inputs = self.native(context).standardise(u)
+        outputs = self._outputs(read(inputs, indices.parents), indices.all_families, context.conditioning)
+        noise, log_slope = layers_to_noise(v, outputs, self.lowest, self.widths)
+        return noise.double(), log_slope.sum(0, dtype=log_stretch.dtype) + log_stretch
+
     def _as_inputs(self, u: Tensor, context: Context, nodes: slice) -> Tensor:
         """A latent as its children see it."""
         frames = _frames(context)
@@ -128,21 +137,27 @@ class Staged(Flow):
         ]
         return squash(torch.stack(standard, 1) * 0.5) * 2
 
-    def _parameters_of(self, inputs: Tensor, families: Families, conditioning: Tensor) -> tuple[Tensor, ...]:
-        """Shift and log scale, then m, log w and s with the sinh-arcsinh layers along axis 1."""
+    def _outputs(self, inputs: Tensor, families: Families, conditioning: Tensor) -> Tensor:
         h = self.first(inputs, families, conditioning[:, :, None])
         for layer in self.hidden:
             h = layer(h, families)
         outputs = self.last(h, families)
         if outputs.requires_grad and self.training:
             outputs.register_hook(_clip_rows)
-        shift, free = outputs.split([1, len(self.widths)], 1)
-        if outputs.requires_grad:
-            bounded = torch.addcmul(self.lowest, self.widths, torch.sigmoid(free * (4 / self.widths)))
-        else:  # in place, which stays in the cache
-            bounded = torch.addcmul(self.lowest, self.widths, free.mul_(4 / self.widths).sigmoid_(), out=free)
+        return outputs
+
+    def _parameters_of(self, inputs: Tensor, families: Families, conditioning: Tensor) -> tuple[Tensor, ...]:
+        """Shift and log scale, then m, log w and s with the sinh-arcsinh layers along axis 1."""
+        shift, free = self._outputs(inputs, families, conditioning).split([1, len(self.widths)], 1)
+        bounded = torch.addcmul(self.lowest, self.widths, torch.sigmoid(free * (4 / self.widths)))
         log_scale, *layers = bounded.split([1, LAYERS, LAYERS, LAYERS], 1)
         return shift[:, 0], log_scale[:, 0], *layers
+
+
+def _needs_gradient(x: Tensor, context: Context, *others: Tensor) -> bool:
+    """Whether the points, the base distribution or one of the others needs one."""
+    tensors = (x, *vars(context.start).values(), *others)
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
 def _frames(context: Context) -> list[tuple[Tensor, Tensor]]:

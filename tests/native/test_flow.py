@@ -5,12 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
 from importlib.resources import files
+from unittest import mock
 
 import pytest
 import torch
 
 import sccnf
 from sccnf.backends.native import grid, jit
+from sccnf.backends.native.sinh_arcsinh import layers_to_noise
 from sccnf.backends.native.targets import ARM64, CUDA, X86_64
 from sccnf.compiler.frontend.program import ShapeSignature
 from sccnf.data.designs import Designs
@@ -120,6 +122,42 @@ def test_the_network_takes_the_kernel_unless_a_gradient_is_needed():
             torch.testing.assert_close(getattr(network, direction)(noise, context), expected, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("name", "start"), [("single", "prior"), ("circuit", "least-squares"), ("eight_schools", "anchor")]
+)
+@pytest.mark.parametrize("is_training", [False, True])
+def test_training_gets_the_gradient_that_torch_gives(name, start, is_training):
+    network = scrambled(name, start=start)
+    context = conditioned(network, 11)
+    with torch.no_grad():
+        u, _ = network.from_noise(2 * network.noise(context, 4), context)
+    by_noise, by_log_det = torch.randn_like(u), torch.randn_like(u[0])
+
+    def results(dtype):
+        flow = copy.deepcopy(network.flow).to(dtype).train(is_training)
+        conditioning = context.conditioning.to(dtype, copy=True).requires_grad_()
+        moved = flow.to_noise(u, replace(context, conditioning=conditioning))
+        return *moved, *torch.autograd.grad(moved, [conditioning, *flow.parameters()], [by_noise, by_log_det])
+
+    for found, expected in zip(results(torch.float32), results(torch.float64), strict=True):
+        assert (found - expected).norm() <= 1e-4 * expected.norm()  # float32, with errors magnified by the layers
+
+
+def test_the_layers_have_the_gradient_of_their_formula():
+    """Autograd differentiates the plain formula here, so no derivative is shared with the kernel."""
+    flow = scrambled("single", start="prior").flow
+    v, outputs = torch.randn(2, 3, 20).requires_grad_(), (0.5 * torch.randn(2, 20, 3, 20)).requires_grad_()
+    found = layers_to_noise(v, outputs, flow.lowest, flow.widths)
+    bounded = flow.lowest + flow.widths * torch.sigmoid(4 * outputs[:, 1:].double() / flow.widths)
+    x = (v - outputs[:, 0]) / bounded[:, 0].exp()
+    for m, log_w, s in reversed(bounded[:, 1:].unflatten(1, (3, -1)).permute(2, 1, 0, 3, 4)):
+        x = m + torch.asinh(torch.sinh((x - m) * log_w.exp()) / s.exp()) / log_w.exp()
+    expected = x, -torch.autograd.grad(x.sum(), v, create_graph=True)[0].log()
+    directions = list(torch.randn(2, *v.shape))
+    gradients = [torch.autograd.grad(results, [v, outputs], directions) for results in (found, expected)]
+    torch.testing.assert_close((found, gradients[0]), (expected, gradients[1]), atol=5e-4, rtol=5e-4, check_dtype=False)
+
+
 def test_noise_of_the_wrong_shape_is_refused():
     network = scrambled("circuit", start="prior")
     context = conditioned(network, 3)
@@ -138,15 +176,19 @@ def test_threads_may_draw_at_once():
     torch.testing.assert_close(found, [native.from_noise(noise) for noise in noises], atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("is_inverse", [False, True])
 @pytest.mark.parametrize("target", [X86_64, ARM64, CUDA], ids=lambda target: target.triple)
-def test_the_kernel_compiles_for_every_processor(target, is_inverse):
+def test_the_kernels_compile_for_every_processor(target):
     network = scrambled("eight_schools", start="anchor")
     context = conditioned(network, 2)
-    native = network.flow.native(context)
-    signature = native.arguments(network.noise(context, 2)).signature()
-    code = jit.machine_code(grid.write_kernel(native.program(is_inverse), signature, target))
-    assert (b".entry kernel" if target.is_gpu else b"\x7fELF") in code and b".extern" not in code
+    with mock.patch.object(grid, "run", wraps=grid.run) as run:
+        u, _ = network.sample(context, 2)
+        with torch.no_grad():
+            network.log_prob(u, context)
+        torch.autograd.grad(network.log_prob(u, context).sum(), network.flow.last.bias)
+    assert run.call_count == 5  # both directions, then standardising and the layers forwards and backwards
+    for (program, arguments), _ in run.call_args_list:
+        code = jit.machine_code(grid.write_kernel(program, arguments.signature(), target))
+        assert (b".entry kernel" if target.is_gpu else b"\x7fELF") in code and b".extern" not in code
 
 
 @pytest.mark.parametrize(("draws", "sets"), [(1, 1), (300, 1), (3, 300), (3000, 100)])

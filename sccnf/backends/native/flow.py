@@ -5,7 +5,7 @@ the base distribution and the log determinant in float64. It is compiled for a n
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -57,6 +57,20 @@ class StagedFlow:
     def to_noise(self, u: Tensor) -> tuple[Tensor, Tensor]:
         """The noise, (nodes, draws, sets), and log |d latents / d noise|, (draws, sets)."""
         return self._run(u, is_inverse=True)
+
+    def standardise(self, u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The part of ``to_noise`` that has no weights, for training.
+
+        Returns:
+            The latents standardised by the base distribution, v, (nodes, draws, sets); log |du/dv|, (draws, sets);
+            and the latents as networks read them, (nodes + 1, frames, draws, sets), with zeros for the last node.
+        """
+        arguments = self.arguments(u)
+        v = u.new_empty(len(u), *arguments.shape, dtype=torch.float32)
+        inputs = v.new_zeros(len(u) + 1, len(self.frames), *arguments.shape)
+        arrays = {**arguments.arrays, "moved": v, "inputs": inputs}
+        grid.run(_Standardising(len(self.frames)), replace(arguments, arrays=arrays))
+        return v, arrays["log_det"], inputs
 
     def program(self, is_inverse: bool) -> grid.Program:
         layers = (len(self.widths) - 1) // 3
@@ -112,7 +126,7 @@ class _Program:
             mean, scale = _conditional(point, node, latents)
             x = point.load("x", node)
             if self.is_inverse:
-                noise, log_slope = layers.to_noise(single.clamp((x - mean) / scale, FARTHEST).to("float"))
+                noise, log_slope = layers.to_noise(_whiten(x, mean, scale))
                 latents[node] = x
                 point.store(noise.to("double"), "moved", node)
             else:
@@ -121,8 +135,7 @@ class _Program:
                 point.store(latents[node], "moved", node)
             log_det.set(log_det.get() + log_slope.to("double") + exponential.log(scale))
             for frame in range(self.frames):
-                centre, spread = point.load(f"centre{frame}", node), point.load(f"spread{frame}", node)
-                inputs[node * self.frames + frame] = _squash(((latents[node] - centre) / spread).to("float"))
+                inputs[node * self.frames + frame] = _as_input(point, latents[node], node, frame)
         point.store(log_det.get(), "log_det")
 
     def _network(self, point: Point, node: Value, inputs: Rows, outputs: Rows) -> None:
@@ -151,6 +164,22 @@ class _Program:
                 _Dense(point, layer, family, self.channels, self.channels).apply(read_hidden, spare)
                 hidden, spare = spare, hidden
         _Dense(point, self.depth, family, self.channels, self.outputs).apply(read_hidden, outputs)
+
+
+@dataclass(frozen=True)
+class _Standardising:
+    frames: int
+
+    def write(self, point: Point) -> None:
+        latents, log_det = point.rows("double"), Variable(point.function.constant(DOUBLES, 0))
+        with point.function.loop(0, point.sizes["nodes"]) as node:
+            mean, scale = _conditional(point, node, latents)
+            latents[node] = point.load("x", node)
+            point.store(_whiten(latents[node], mean, scale), "moved", node)
+            log_det.set(log_det.get() + exponential.log(scale))
+            for frame in range(self.frames):
+                point.store(_as_input(point, latents[node], node, frame), "inputs", node, frame)
+        point.store(log_det.get(), "log_det")
 
 
 #: Adds one input, times its column of weights, to some outputs.
@@ -214,7 +243,12 @@ def _conditional(point: Point, node: Value, latents: Rows) -> tuple[Value, Value
     return where(added < 1, fma(added * kept, drawn, mean), fma(-kept, drawn, prior_mean)), scale * sqrt(kept)
 
 
-def _squash(x: Value) -> Value:
-    """2 asinh(x / 2), with 0 for NaN."""
+def _whiten(u: Value, mean: Value, scale: Value) -> Value:
+    return single.clamp((u - mean) / scale, FARTHEST).to("float")
+
+
+def _as_input(point: Point, u: Value, node: Value, frame: int) -> Value:
+    """2 asinh(x / 2) of the standardised latent x, with 0 for NaN."""
+    x = ((u - point.load(f"centre{frame}", node)) / point.load(f"spread{frame}", node)).to("float")
     half = single.clamp(where(is_nan(x), 0, x * 0.5), LARGEST_INPUT)
     return single.arcsinh_and_cosh(half)[0] * 2
