@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 from sccnf.errors import SccnfError, SccnfWarning
 
 if TYPE_CHECKING:
-    from sccnf.api import Guide, Model, compile, compile_source, infer, load, train
+    from sccnf.api import Guide, Limits, Model, compile, compile_source, infer, load, train
     from sccnf.fields import Field, train_field
     from sccnf.results.result import Result
 
 __all__ = [
     "Field",
     "Guide",
+    "Limits",
     "Model",
     "Result",
     "SccnfError",

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from sccnf.backends.runtime import Runtime
 from sccnf.batch.answerer import Request
+from sccnf.batch.limits import DEFAULT_LIMITS
+from sccnf.batch.limits import Limits as Limits
 from sccnf.batch.study import Study
 from sccnf.compiler.analysis.describe import as_json, as_text
 from sccnf.compiler.driver import Compilation, read_source
@@ -25,6 +27,7 @@ from sccnf.devices import choose_device, seeded
 from sccnf.errors import SccnfError
 from sccnf.files.atomic import check_outputs
 from sccnf.files.data import Data, as_constants
+from sccnf.files.locks import claimed
 from sccnf.files.saved import check_replaceable, read_saved, write_saved
 from sccnf.files.table import Headings, PlainHeadings, with_by_column
 from sccnf.guide import named, storage, training
@@ -46,7 +49,8 @@ class Model:
     """A compiled model. Values are float64 tensors with the data set on the first axis."""
 
     def __init__(self, compilation: Compilation) -> None:
-        self._compilation, self._binders = compilation, dict[object, Binder]()
+        self._compilation = compilation
+        self._binders: dict[object, Binder] = {}
         self._inverse = self._binder("cpu").runtime.at(ShapeSignature()).inverse
 
     @property
@@ -164,6 +168,7 @@ class Guide:
         checkpoint: str | Path | None = None,
         resume: bool = False,
         seed: int = 0,
+        limits: Limits = DEFAULT_LIMITS,
         progress: bool = False,
     ) -> Result:
         """Checked posteriors for every data set in a file, DataFrame, dict or list of dicts.
@@ -178,8 +183,10 @@ class Guide:
             checkpoint: A folder that holds the results in place of memory, until ``Result.discard``. The
                 same call goes on from whatever it finds finished there.
             resume: Fail if that folder holds only another run's work, rather than start again.
+            limits: The sizes of shards, and the most threads and memory.
         """
-        study = Study(self._binder, Request(ess, raw, draws, seed, predictive), checkpoint, resume, progress)
+        request = Request(ess, raw, draws, seed, predictive)
+        study = Study(self._binder, request, limits, checkpoint, resume, progress)
         return study.answer(data, with_by_column(columns, by_column), lambda: self._trained)
 
     def sample(self, values: Mapping[str, Any], draws: int = 400, *, seed: int | None = None) -> dict[str, Tensor]:
@@ -215,6 +222,7 @@ class Guide:
         return PyroGuide(self._posterior, self._binder, data, columns)
 
     def save(self, path: str | Path) -> None:
+        """Write the guide and its model to a `.sccnf` file, which ``sccnf.load`` opens."""
         write_saved(path, storage.to_saved(self._trained))
 
     def __repr__(self) -> str:
@@ -234,6 +242,7 @@ def compile(path: str | Path, consts: Mapping[str, Any] | None = None, *, invers
 def compile_source(
     text: str, consts: Mapping[str, Any] | None = None, *, inverse: str = "auto", name: str = "<source>"
 ) -> Model:
+    """Compile the text of a model, which errors call by ``name``. The other options are those of ``compile``."""
     return Model(Compilation(Source(name, text.removeprefix("\ufeff")), as_constants(consts or {}, "consts"), inverse))
 
 
@@ -264,11 +273,12 @@ def train(
     check_replaceable(output)
     if resume and output is None:
         raise SccnfError("resuming needs the `output` of the unfinished run")
-    designs = Designs(binder.runtime, _sample(binder, data, with_by_column(columns, by_column)))
-    guide = Guide(training.train(designs, chosen, training.Budget(seconds, steps), progress, checkpoint, resume))
-    if output is not None and checkpoint is not None:
-        guide.save(output)
-        checkpoint.unlink(missing_ok=True)
+    with claimed(output):
+        designs = Designs(binder.runtime, _sample(binder, data, with_by_column(columns, by_column)))
+        guide = Guide(training.train(designs, chosen, training.Budget(seconds, steps), progress, checkpoint, resume))
+        if output is not None and checkpoint is not None:
+            guide.save(output)
+            checkpoint.unlink(missing_ok=True)
     return guide
 
 
@@ -287,6 +297,7 @@ def infer(
     seconds: float | None = None,
     steps: int | None = None,
     save: str | Path | None = None,
+    limits: Limits = DEFAULT_LIMITS,
     device: Device = "cpu",
     progress: bool = False,
     **settings: Any,
@@ -299,7 +310,7 @@ def infer(
     request = Request(ess, raw, draws, chosen.seed, predictive)
     check_outputs([save], [data if isinstance(data, str | Path) else None])
     check_replaceable(save)
-    study = Study(binder, request, checkpoint, resume, progress)
+    study = Study(binder, request, limits, checkpoint, resume, progress)
 
     def trained() -> training.Trained:
         # Uncorrected draws are only as good as the guide, and a saved one will meet other tables.
@@ -315,7 +326,8 @@ def _set_up(model: Model, device: Device, settings: Mapping[str, Any]) -> tuple[
     if not isinstance(model, Model):
         advice = "call its own `infer`" if isinstance(model, Guide) else "make one with `sccnf.compile`"
         raise SccnfError(f"this needs a model, not a {type(model).__name__}: {advice}")
-    if unknown := sorted(settings.keys() - (known := vars(Settings())).keys()):
+    known = vars(Settings())
+    if unknown := sorted(settings.keys() - known.keys()):
         raise SccnfError(f"unknown option `{unknown[0]}`; the guide's settings are {', '.join(known)}")
     chosen = Settings(**settings)
     return model._binder(device, chosen.mask, chosen.seed), chosen

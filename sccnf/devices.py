@@ -9,6 +9,7 @@ import torch
 from sccnf.errors import SccnfError
 
 HOST = torch.device("cpu")  # for what Python reads, stores or sends
+ALONE = "SCCNF_ALONE"  # the environment variable that keeps the processes of `torchrun` independent
 
 
 def choose_device(name: str | torch.device) -> torch.device:
@@ -23,11 +24,30 @@ def choose_device(name: str | torch.device) -> torch.device:
         raise SccnfError(f"unknown device `{name}`: use cpu, cuda, cuda:N or auto")
     if kind == "cpu":
         return torch.device("cpu")
-    if not number and "LOCAL_RANK" in os.environ and torch.cuda.device_count() > 1:
-        number = os.environ["LOCAL_RANK"]
+    if "LOCAL_RANK" in os.environ:
+        number = _gpu_of_this_rank(number)
     if int(number or 0) >= torch.cuda.device_count():
         raise SccnfError(f"device `{name}` is not available: torch sees {torch.cuda.device_count()} GPUs")
     return torch.device("cuda", int(number) if number else torch.cuda.current_device())
+
+
+def _gpu_of_this_rank(named: str) -> str:
+    """The number of this process's GPU under `torchrun`. NCCL forbids two members of a job on one GPU."""
+    rank, gpus = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
+    if os.environ.get(ALONE) or not gpus:  # independent processes may share GPUs
+        return named or str(rank % max(1, gpus))
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", rank + 1))
+    if ranks > gpus:
+        raise SccnfError(
+            f"torchrun started {ranks} processes on this machine, but torch sees {gpus} GPUs, and each process needs "
+            f"its own: use --nproc-per-node {gpus}, or --device cpu"
+        )
+    if named and ranks > 1 and int(named) != rank:
+        raise SccnfError(
+            f"under torchrun each process takes the GPU of its local rank, so use `cuda`, not `cuda:{named}`, "
+            "and choose GPUs with CUDA_VISIBLE_DEVICES"
+        )
+    return named or str(rank)
 
 
 @contextmanager
@@ -51,6 +71,7 @@ def check_seed(seed: int) -> None:
 
 
 def reseed(seed: int, device: torch.device) -> None:
+    """Seed the global generators of the CPU and of ``device``."""
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)

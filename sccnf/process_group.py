@@ -1,4 +1,4 @@
-"""The processes that `torchrun` started on one job. Without it, the team is this process alone.
+"""The processes that `torchrun` started on one job. Without it, the process group is this process alone.
 
 Every member must make the same calls in the same order.
 """
@@ -18,10 +18,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sccnf.devices import HOST
+from sccnf.devices import ALONE, HOST
 from sccnf.errors import SccnfError
 
-_ALONE = "SCCNF_ALONE"
 _FIRST_WAIT = timedelta(minutes=5)
 _PATIENCE = timedelta(days=7)  # one member may finish its share long before another; a dead one shows at once
 
@@ -32,6 +31,8 @@ class ProcessGroupError(SccnfError):
 
 @dataclass(frozen=True)
 class ProcessGroup:
+    """This process's ``rank`` among ``size`` members, and torch's handle on their ``group``."""
+
     rank: int = 0
     size: int = 1
     group: Any = None
@@ -56,15 +57,17 @@ class ProcessGroup:
         return [json.loads(self.share(json.dumps(value).encode(), source)) for source in range(self.size)]
 
     def wait(self) -> None:
+        """Return once every member has come this far."""
         self.gather(None)
 
     def mean(self, *numbers: float) -> Sequence[float]:
+        """The mean of each number over all members."""
         if self.size == 1:
             return numbers
         return (self.sum(torch.tensor(numbers, dtype=torch.float64, device=HOST)) / self.size).tolist()
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """In place."""
+        """Sum a tensor over all members, in place."""
         if self.size > 1:
             with _in_contact():
                 dist.all_reduce(tensor, group=self.group)
@@ -72,21 +75,27 @@ class ProcessGroup:
 
     @torch.no_grad()
     def follow_leader(self, tensors: Sequence[Tensor]) -> None:
-        for tensor in tensors if self.size > 1 else ():
-            tensor.copy_(self.sum(tensor.contiguous() * self.is_leader))
+        """Overwrite the tensors with the leader's."""
+        if self.size == 1:
+            return
+        for tensor in tensors:
+            own = tensor.detach().clone(memory_format=torch.contiguous_format)
+            tensor.copy_(self.sum(own if self.is_leader else own.zero_()))
 
 
 def is_launched() -> bool:
-    return dist.is_available() and dist.is_torchelastic_launched() and not os.environ.get(_ALONE)
+    """Whether `torchrun` started this process to share a job."""
+    return dist.is_available() and dist.is_torchelastic_launched() and not os.environ.get(ALONE)
 
 
 def is_leader() -> bool:
-    """Without waiting for the others."""
+    """Whether this process has rank 0, found without waiting for the others."""
     return not is_launched() or os.environ.get("RANK", "0") == "0"
 
 
 @cache
 def current_group() -> ProcessGroup:
+    """The process group of this job. The first call waits for all members to join."""
     if not is_launched():
         return ProcessGroup()
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
@@ -99,7 +108,7 @@ def current_group() -> ProcessGroup:
     except RuntimeError as error:
         raise ProcessGroupError(
             f"the other processes that torchrun started did not join this job. Make the same calls in all of them, "
-            f"or set {_ALONE}=1 for each to work alone ({str(error).splitlines()[0]})"
+            f"or set {ALONE}=1 for each to work alone ({str(error).splitlines()[0]})"
         ) from error
     return ProcessGroup(dist.get_rank(), dist.get_world_size(), group)
 

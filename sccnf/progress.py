@@ -9,6 +9,6 @@ from sccnf.process_group import is_leader
 
 
 def progress_bar(title: str, shown: bool, **options: Any) -> "tqdm[Any]":
-    """A log file gets a line now and then rather than five a second, and only from a team's leader."""
+    """A bar that only the leader of a process group shows. A log file gets a line every ten seconds."""
     interval = 0.2 if sys.stderr.isatty() else 10
     return tqdm(desc=title, disable=not (shown and is_leader()), mininterval=interval, **options)

@@ -1,4 +1,4 @@
-"""Answering one piece of a table."""
+"""Answering one shard of a table."""
 
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -28,7 +28,6 @@ from sccnf.samplers.stages import IMPOSSIBLE, Ladder, Outcome
 from sccnf.samplers.target import Target
 from sccnf.samplers.weights import resample, weigh
 
-_FEWEST_AUDITED, _AUDITED_SHARE = 64, 0.002
 _HIGHEST_ESS = 1_000_000
 _ONLY_THE_PRIOR = "there is no observation, so this is the prior"
 _NOT_FINITE = "the flow's draws are not finite: these data are far from all that it was trained on"
@@ -58,19 +57,6 @@ class Request:
         return self.ess * self.keep_draws
 
 
-@dataclass(frozen=True)
-class Share:
-    """A piece's number, how many of its rows to audit, and whether another's audit has found a lost mode."""
-
-    index: int
-    audited: int
-    search_all: bool = False
-
-
-def audit_size(sets: int) -> int:
-    return _FEWEST_AUDITED + int(_AUDITED_SHARE * sets)
-
-
 class Answerer:
     def __init__(self, trained: Trained, shapes: Shapes, request: Request) -> None:
         self.trained, self.shapes, self.request = trained, shapes, request
@@ -78,8 +64,8 @@ class Answerer:
         self._noise = Noise(request.seed, is_defensive=not self._is_raw)
 
     @torch.no_grad()
-    def __call__(self, table: DataSets, share: Share, advance: Callable[[int], object] = lambda _: None) -> Answers:
-        """A sample of the rows goes first and is searched for lost modes. If one has any, every row is."""
+    def __call__(self, table: DataSets, advance: Callable[[int], object] = lambda _: None) -> Answers:
+        """Answer every data set, searching each for lost modes. ``advance`` is told how many more are done."""
         request, runtime, records = self.request, self.trained.posterior.runtime, self.trained.history.records
         answers = Answers.blank(self.shapes, table, request.kept_draws, request.predictive)
         for group in table.groups:
@@ -87,14 +73,11 @@ class Answerer:
             unobserved = group.rows[_observes_nothing(runtime.at(group.signature), group.data).cpu().numpy()]
             answers.explain(unobserved, [_ONLY_THE_PRIOR] * len(unobserved))
         advance(len(table.faults))
-        seed = zlib.crc32(f"{request.seed} piece {share.index}".encode())
+        seed = zlib.crc32(f"{request.seed} {table.ids[:1]!a}".encode())
         valid = np.setdiff1d(np.arange(len(table.ids)), list(table.faults))
-        audited, rest = np.split(np.random.default_rng(seed).permutation(valid), [share.audited * (not self._is_raw)])
         ladder = Ladder(request.ess, self._noise, records[-1].score if records else 0.0)
         with seeded(seed, runtime.device):
-            self._answer_rows(answers, table, audited, ladder, True, advance)
-            answers.is_searched = share.search_all or ladder.found_lost_mass
-            self._answer_rows(answers, table, rest, ladder, answers.is_searched, advance)
+            self._answer_rows(answers, table, valid, ladder, True, advance)
             for group in table.groups if request.keep_draws else ():
                 add_data(answers, runtime.at(group.signature), group)
                 if request.predictive:

@@ -1,136 +1,116 @@
-"""Answering all pieces of a table: on every core and every member of a team, and never one piece twice.
+"""Answering every shard of a table once, on all threads and all members of the process group.
 
-Each piece audits its share of the table. Once any audit finds a lost mode, every piece must be searched in
-full, so those that were not are answered again. The results do not depend on who answered what, or when.
+The results do not depend on who answered which shard, or when.
 """
 
-import hashlib
 import math
-import warnings
-from collections import deque
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, nullcontext, suppress
-from typing import Any
+from contextlib import nullcontext
 
-from tqdm import tqdm
-
-from sccnf.batch import worker
-from sccnf.batch.answerer import Answerer, Share, audit_size
-from sccnf.batch.crew import Worker, WorkerLostError, one_thread_each
-from sccnf.batch.shards import Spool
-from sccnf.errors import SccnfError, SccnfWarning
+from sccnf.batch.answerer import Answerer
+from sccnf.batch.limits import Limits
+from sccnf.batch.shards import Shards
+from sccnf.batch.threads import run_in_threads, single_threaded_torch
+from sccnf.errors import SccnfError
+from sccnf.files.saved import checksum
+from sccnf.guide import storage
 from sccnf.process_group import current_group
 from sccnf.progress import progress_bar
-from sccnf.results.answers import Answers, bytes_for_each
-from sccnf.results.store import Store, fingerprint
+from sccnf.results.answers import bytes_for_each
+from sccnf.results.store import CheckpointStore, Entry, fingerprint
+
+# TEMPORARY: the samplers draw from torch's global generator and fill unguarded caches, so only one thread
+# may be inside the answerer. Remove this lock once their random numbers are keyed by seed and id.
+_ONE_ANSWER_AT_A_TIME = threading.Lock()
 
 
 class Job:
-    def __init__(self, answerer: Answerer, spool: Spool, store: Store) -> None:
-        self._answerer, self._spool, self._store, self._team = answerer, spool, store, current_group()
-        self._setup, self._search_all = worker.setup_parcel(answerer), False
+    """The shards of one table, the answerer that they share, and the store that takes their answers."""
+
+    def __init__(self, answerer: Answerer, shards: Shards, store: CheckpointStore, limits: Limits) -> None:
+        self._answerer = answerer
+        self._shards = shards
+        self._store = store
+        self._limits = limits
+        self._group = current_group()
         self._is_on_cpu = answerer.trained.posterior.runtime.device.type == "cpu"
-        own = fingerprint(hashlib.sha256(self._setup).hexdigest(), spool.digest, self._is_on_cpu)
-        digests, runs = zip(*self._team.gather([spool.digest, own]), strict=True)
-        if len(set(digests)) > 1:
+        request = answerer.request
+        self._bytes_for_each = bytes_for_each(answerer.shapes, request.kept_draws, request.predictive)
+
+        if len(set(self._group.gather(shards.digest))) > 1:
             raise SccnfError("the processes of this job read different data: give each machine the same file")
-        self._run = runs[0]
-        total = sum(spool.counts)
-        self._audited = [math.ceil(audit_size(total) * count / total) for count in spool.counts]
+        guide = storage.to_saved(answerer.trained)
+        run = fingerprint(checksum(guide.settings, guide.tensors), request, shards.digest, self._is_on_cpu)
+        self._run = self._group.gather(run)[0]
+        self._names = [f"answers-{self._run}-{index}" for index in range(len(shards.counts))]
 
     def finish(self, resume: bool, progress: bool) -> list[str]:
-        """The names of the answers on the store, in the order of the table."""
+        """Answer the shards that no member has answered yet, and return the names of all answers in table order.
+
+        Afterwards every member's store holds every answer. Under ``resume``, a store that holds only another
+        run's answers is an error.
+        """
         if resume:
             self._store.refuse_other_runs("answers", self._run)
-        team, counts = self._team, self._spool.counts
-        held, waiting = self._take_stock()
-        self._check_room(sum(counts[k] for k in waiting))
-        with one_thread_each() if self._is_on_cpu and len(counts) > 1 else nullcontext(1) as processes:
-            title = "inferring" if team.size == 1 else f"inferring, as one of {team.size}"
-            total = math.ceil(sum(counts) / team.size)
-            while waiting:
-                own = waiting[team.rank :: team.size]
-                done = max(0, total - sum(counts[k] for k in own))
-                with progress_bar(title, progress, total=total, initial=done, unit=" data sets") as bar:
-                    self._work_off(own, min(processes, len(own)) - 1, bar)
-                title, (held, waiting) = "searching for lost modes", self._take_stock()
+        finished = set().union(*self._names_held())
+        waiting = [index for index, name in enumerate(self._names) if name not in finished]
+        size = self._bytes_for_each * sum(self._shards.counts[index] for index in waiting)
+        advice = ", or do without draws" if self._answerer.request.keep_draws else ""
+        self._store.check_room(size, self._limits.memory_bytes, advice)
+        self._answer(waiting[self._group.rank :: self._group.size], progress)
+        self._exchange_answers()
+        return self._names
 
-        names = [next(x for x in self._final_names(k) if any(x in own for own in held)) for k in range(len(counts))]
-        for name in (name for name in names if not all(name in own for own in held)):
-            source = next(rank for rank, own in enumerate(held) if name in own)
-            parcel = team.share(self._store.read(name) if team.rank == source else b"", source)
-            if name not in held[team.rank]:
-                self._store.put(name, parcel)
-        return names
+    def _names_held(self) -> list[set[str]]:
+        """For each member, the answers of this run on its store."""
+        self._group.wait()  # members may share a folder
+        own = sorted(self._store.names().intersection(self._names))
+        return [set(names) for names in self._group.gather(own)]
 
-    def _take_stock(self) -> tuple[list[set[str]], list[int]]:
-        """The answers that each member holds, and the pieces that still lack one."""
-        self._team.wait()  # members may share a folder
-        own = sorted(name for name in self._store.names() if name.startswith(f"answers-{self._run}-"))
-        held = [set(names) for names in self._team.gather(own)]
-        known = set().union(*held)
-        self._search_all = any(name.endswith("-searched") for name in known)
-        return held, [k for k in range(len(self._spool.counts)) if known.isdisjoint(self._final_names(k))]
+    def _answer(self, indices: Sequence[int], progress: bool) -> None:
+        counts, members = self._shards.counts, self._group.size
+        title = "inferring" if members == 1 else f"inferring, as one of {members}"
+        total = math.ceil(sum(counts) / members)
+        done = max(0, total - sum(counts[index] for index in indices))
 
-    def _name(self, index: int, is_searched: bool) -> str:
-        return f"answers-{self._run}-{index}" + "-searched" * is_searched
+        def answer(index: int, check_cancelled: Callable[[], None]) -> Entry:
+            def advance(sets: int) -> None:
+                check_cancelled()
+                bar.update(sets)
 
-    def _final_names(self, index: int) -> list[str]:
-        is_enough = not self._search_all or self._audited[index] >= self._spool.counts[index]
-        return [self._name(index, True), *[self._name(index, False)] * is_enough]
+            table = self._shards[index]
+            try:
+                with _ONE_ANSWER_AT_A_TIME:
+                    check_cancelled()
+                    answers = self._answerer(table, advance)
+            except MemoryError as error:
+                raise SccnfError(
+                    f"out of memory in the shard that starts with data set {table.ids[0]!r}: "
+                    "use a smaller --shard-size, or fewer threads with OMP_NUM_THREADS"
+                ) from error
+            return answers.to_entry()
 
-    def _check_room(self, sets: int) -> None:
-        shapes, request = self._answerer.shapes, self._answerer.request
-        size = sets * bytes_for_each(shapes, request.kept_draws, request.predictive)
-        self._store.check_room(size, ", or do without draws" * request.keep_draws)
+        def keep(index: int, answers: Entry) -> None:
+            self._store.put(self._names[index], answers)
 
-    def _work_off(self, indices: Sequence[int], helpers: int, bar: "tqdm[Any]") -> None:
-        queue = deque(indices)
+        with (
+            progress_bar(title, progress, total=total, initial=done, unit=" data sets") as bar,
+            single_threaded_torch() if self._is_on_cpu else nullcontext(1) as cores,
+        ):
+            fit_in_memory = self._limits.memory_bytes // max(1, max(counts) * self._bytes_for_each) - 1
+            run_in_threads(answer, indices, keep, min(cores, self._limits.most_threads, len(indices), fit_in_memory))
 
-        def take_turns(answer: Callable[[bytes, int], bytes]) -> None:
-            while (index := _next_of(queue)) is not None:
-                share = Share(index, self._audited[index], self._search_all)
-                parcel = answer(worker.task_parcel(self._spool.parcel(index), share), self._spool.counts[index])
-                is_searched = Answers.from_parcel(parcel, self._answerer.shapes).is_searched
-                self._store.put(self._name(index, is_searched), parcel)
-                self._store.remove([self._name(index, False)] * is_searched)
-                self._search_all |= is_searched
-
-        def keep_busy(helper: Worker) -> None:
-            def answer(task: bytes, count: int) -> bytes:
-                parcel = helper.ask(task)
-                bar.update(count)
-                return parcel
-
-            with suppress(WorkerLostError):
-                helper.prepare(self._setup)
-            if helper.is_ready:
-                take_turns(answer)
-
-        with ExitStack() as stack:
-            crew = [Worker(worker.__name__) for _ in range(helpers)]
-            for helper in crew:
-                stack.callback(helper.close)
-            pool = stack.enter_context(ThreadPoolExecutor(max(1, helpers)))
-            for helper in crew:
-                stack.callback(helper.stop)  # first, since the pool waits for its threads
-            turns = [pool.submit(keep_busy, helper) for helper in crew]
-            take_turns(lambda task, _: worker.answer_task(self._answerer, task, bar.update))
-            for helper, turn in zip(crew, turns, strict=True):
-                if not helper.is_ready:
-                    helper.stop()
-                    continue
-                try:
-                    turn.result()
-                except WorkerLostError:
-                    warnings.warn(
-                        "a worker process stopped, so its piece is answered again", SccnfWarning, stacklevel=2
-                    )
-
-
-def _next_of(queue: deque[int]) -> int | None:
-    try:
-        return queue.popleft()
-    except IndexError:
-        return None
+    def _exchange_answers(self) -> None:
+        """Copy each answer to the members that lack it, as they do when there is no shared disk."""
+        group, held = self._group, self._names_held()
+        for name in self._names:
+            holders = [rank for rank, names in enumerate(held) if name in names]
+            if not holders:
+                raise SccnfError(f"{self._store.path(name)} was deleted during the run: repeat the run")
+            if len(holders) == group.size:
+                continue
+            content = self._store.get(name).to_bytes() if group.rank == holders[0] else b""
+            content = group.share(content, holders[0])
+            if group.rank not in holders:
+                self._store.put(name, Entry.read(content))

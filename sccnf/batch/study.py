@@ -5,69 +5,127 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from sccnf.batch import worker
+import torch
+
 from sccnf.batch.answerer import Answerer, Request
 from sccnf.batch.job import Job
-from sccnf.batch.shards import Spool
+from sccnf.batch.limits import Limits
+from sccnf.batch.shards import Shards
 from sccnf.data.binding import Binder
 from sccnf.data.designs import Designs
 from sccnf.data.samples import sample_of
+from sccnf.devices import HOST
+from sccnf.errors import SccnfError
 from sccnf.files.data import Data
+from sccnf.files.saved import Saved
 from sccnf.files.table import Headings
-from sccnf.guide import training
+from sccnf.guide import storage, training
 from sccnf.guide.settings import Settings
 from sccnf.process_group import current_group
-from sccnf.results.answers import Answers
+from sccnf.results.answers import Answers, bytes_for_each
 from sccnf.results.result import Origin, Result
-from sccnf.results.store import Store, fingerprint
+from sccnf.results.shapes import Shapes
+from sccnf.results.store import CheckpointStore, Entry, fingerprint
 
 
 class Study:
-    """With a ``checkpoint`` folder, the same study goes on from whatever an earlier run finished.
+    """One table's way to its result: reading it into shards, training a guide if need be, and answering.
 
-    Under ``resume``, finding only another study's work there is an error.
+    With a ``checkpoint`` folder, the same study goes on from whatever an earlier run finished. Under ``resume``,
+    finding only another study's work there is an error.
     """
 
     def __init__(
-        self, binder: Binder, request: Request, checkpoint: str | Path | None, resume: bool, progress: bool
+        self,
+        binder: Binder,
+        request: Request,
+        limits: Limits,
+        checkpoint: str | Path | None,
+        resume: bool,
+        progress: bool,
     ) -> None:
-        self._binder, self._request, self._resume, self._progress = binder, request, resume, progress
-        self._store = Store(checkpoint)
-        self._spool = Spool(binder, self._store, request)
+        self._binder = binder
+        self._request = request
+        self._limits = limits
+        self._resume = resume
+        self._progress = progress
+        self._store = CheckpointStore(checkpoint)
+        self._shards = Shards(binder, self._store, request, limits)
         self._origin = Origin()
 
     def answer(self, data: Data, columns: Headings | None, guide: Callable[[], training.Trained]) -> Result:
-        """``guide`` is called once the table is read, unless no data set is valid."""
-        store, spool, request = self._store, self._spool, self._request
-        self._origin.files.extend([os.path.abspath(data)] if isinstance(data, str | Path) else [])
-        try:
-            shapes = spool.read(data, columns, self._progress)
-            if spool.valid:
-                names = Job(Answerer(guide(), shapes, request), spool, store).finish(self._resume, self._progress)
-            else:
-                run = fingerprint(spool.digest, shapes, request)
-                names = [f"invalid-{run}-{k}" for k in range(len(spool.counts))]
-                for name, table in zip(names, spool, strict=True):
-                    store.put(name, Answers.blank(shapes, table, request.kept_draws, request.predictive).to_parcel())
-        finally:
-            spool.clear()
-            store.close()
-        return Result(store, names, sum(spool.counts), shapes, request, self._origin)
+        """Answer every data set. ``guide`` is called once the table is read, unless no data set is valid."""
+        store, shards = self._store, self._shards
+        if isinstance(data, str | Path):
+            self._origin.files.append(os.path.abspath(data))
+        with store.opened():
+            try:
+                shapes = shards.read(data, columns, self._progress)
+                self._check_shards_fit(shapes)
+                if shards.valid:
+                    job = Job(Answerer(guide(), shapes, self._request), shards, store, self._limits)
+                    names = job.finish(self._resume, self._progress)
+                else:
+                    names = self._store_invalid(shapes)
+            finally:
+                shards.clear()
+        return Result(store, names, sum(shards.counts), shapes, self._request, self._origin)
 
     def train(self, settings: Settings, budget: training.Budget, for_this_table: bool) -> training.Trained:
-        store, runtime, team = self._store, self._binder.runtime, current_group()
+        """Train a guide on a sample of the shards, or take up the one that an earlier run left on the store.
+
+        With ``for_this_table``, training stops once more of it would cost more than it saves on this table.
+        """
+        store, runtime, group = self._store, self._binder.runtime, current_group()
         if for_this_table:
-            budget = replace(budget, rows=sum(self._spool.counts) * max(1, self._request.ess // 400))
-        designs = Designs(runtime, sample_of(self._spool))
+            budget = replace(budget, rows=sum(self._shards.counts) * max(1, self._request.ess // Request().ess))
+        designs = Designs(runtime, sample_of(self._shards, self._limits.sample))
         run = fingerprint(training.fingerprint(designs), asdict(settings), asdict(budget), runtime.device.type)
         if self._resume:
             store.refuse_other_runs("guide", run)
         finished, unfinished = f"guide-{run}-trained", f"guide-{run}-training"
         self._origin.guides.append(finished)
-        if parcel := team.share(store.read(finished) if team.is_leader and finished in store.names() else b""):
-            return worker.open_guide(parcel, runtime.device)
+
+        stored = b""
+        if group.is_leader and finished in store.names():
+            stored = store.get(finished).to_bytes()
+        stored = group.share(stored)
+        if stored:
+            return _guide_from_entry(Entry.read(stored), runtime.device)
         trained = training.train(designs, settings, budget, self._progress, store.path(unfinished), resume=True)
-        if store.folder is not None and team.is_leader:
-            store.put(finished, worker.guide_parcel(trained))
+        if store.folder is not None and group.is_leader:
+            store.put(finished, _guide_to_entry(trained))
             store.remove([unfinished])
         return trained
+
+    def _check_shards_fit(self, shapes: Shapes) -> None:
+        """Results have room for the table's largest sizes and all its labels, which no shard's size allows for."""
+        request, limit = self._request, self._limits.memory_bytes
+        sets = max(self._shards.counts, default=0)
+        size = sets * bytes_for_each(shapes, request.kept_draws, request.predictive)
+        if size > limit:
+            advice = ", or do without draws" if request.keep_draws else ""
+            raise SccnfError(
+                f"the results of {sets:,} data sets would take {size / 2**30:.0f} GiB, past the limit of "
+                f"{limit / 2**30:.3g}: answer data sets with other sizes or labels apart{advice}"
+            )
+
+    def _store_invalid(self, shapes: Shapes) -> list[str]:
+        """Store the answers of a table that has no valid data set, and so needs no guide."""
+        request = self._request
+        run = fingerprint(self._shards.digest, shapes, request)
+        names = []
+        for index, shard in enumerate(self._shards):
+            names.append(f"invalid-{run}-{index}")
+            self._store.put(names[-1], Answers.blank(shapes, shard, request.kept_draws, request.predictive).to_entry())
+        return names
+
+
+def _guide_to_entry(trained: training.Trained) -> Entry:
+    saved = storage.to_saved(trained)
+    return Entry(saved.settings, {name: x.cpu().numpy() for name, x in saved.tensors.items()})
+
+
+def _guide_from_entry(entry: Entry, device: torch.device) -> training.Trained:
+    tensors = {name: torch.tensor(x, device=HOST) for name, x in entry.arrays.items()}
+    return storage.from_saved(Saved(storage.KIND, entry.header, tensors), device)

@@ -47,6 +47,9 @@ def register(commands: Commands) -> None:
     parser.add_argument(
         "--resume", action="store_true", help="fail if the checkpoint is another run's (its own is always taken up)"
     )
+    parser.add_argument(
+        "--shard-size", type=whole_number(1), metavar="N", help="the most data sets in a shard (default 4,096)"
+    )
     add_training(parser)
     add_seed_and_device(parser)
 
@@ -61,27 +64,30 @@ def run(options: argparse.Namespace) -> None:
     check_outputs([options.output, options.draws, options.save], inputs_of(options))
     check_format(options.output, "the summary")
     check_draws_format(options.draws)
-    with _checkpoint(options) as folder:
-        result = _infer(options, folder)
-        from sccnf.process_group import is_leader
-        from sccnf.results.store import Store
 
+    from sccnf.files.locks import claimed
+    from sccnf.process_group import is_leader
+    from sccnf.results.store import CheckpointStore
+
+    with claimed(options.output), claimed(options.draws), _checkpoint(options) as folder:
+        result = _infer(options, folder)
         if is_leader():
             _write(result, options)
         tally = result.tally
         result.discard()
-        if is_leader() and folder.is_dir():  # the output is written, so earlier tries at it are spent too
-            Store(folder).clear()
+        if is_leader():  # the output is written, so earlier tries at it are spent too
+            CheckpointStore(folder).clear()
     if is_leader():
         _conclude(tally, options.strict)
 
 
 @contextmanager
 def _checkpoint(options: argparse.Namespace) -> Iterator[Path]:
-    """Beside the first output that is a file. Without one there is nothing to resume."""
+    """The checkpoint folder: beside the first output that is a file, or else a temporary one."""
     from sccnf.files.atomic import is_stream
 
-    if not (files := [path for path in (options.output, options.draws) if path and not is_stream(path)]):
+    files = [path for path in (options.output, options.draws) if path and not is_stream(path)]
+    if not files:
         with tempfile.TemporaryDirectory(prefix="sccnf-") as scratch:
             yield Path(scratch)
         return
@@ -99,6 +105,8 @@ def _infer(options: argparse.Namespace, checkpoint: Path) -> "Result":
 
     request = {name: getattr(options, name) for name in ("ess", "raw", "predictive", "resume")}
     request |= {"draws": bool(options.draws), "columns": columns_of(options), "checkpoint": checkpoint}
+    if options.shard_size is not None:
+        request["limits"] = sccnf.Limits(shard_sets=options.shard_size)
     if Path(options.model).suffix.lower() != ".sccnf":
         model = model_of(options)
         return sccnf.infer(model, options.data, save=options.save, **request, **training_of(options))
@@ -118,8 +126,11 @@ def _write(result: "Result", options: argparse.Namespace) -> None:
 
 
 def _conclude(tally: "Tally", strict: bool) -> None:
-    others = [f"the summary's `reason` explains {more:,} more"] if (more := tally.failed - len(tally.failures)) else []
-    print(*tally.failures, *others, tally, sep="\n", file=sys.stderr)
+    for failure in tally.failures:
+        print(failure, file=sys.stderr)
+    if tally.failed > len(tally.failures):
+        print(f"the summary's `reason` explains {tally.failed - len(tally.failures):,} more", file=sys.stderr)
+    print(tally, file=sys.stderr)
     if tally.failed == tally.verdicts.total():
         raise SccnfError("no data set has estimates")
     if strict and tally.failed:

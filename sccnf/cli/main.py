@@ -4,6 +4,7 @@ import argparse
 import gc
 import os
 import sys
+import threading
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
@@ -22,14 +23,20 @@ class _Version(argparse.Action):
 
 
 def run_and_exit() -> None:
-    """Torch's import makes a million lasting objects. Searching them for garbage would add a third to a short job."""
+    """Run the command line, and end the process with its status."""
+    # Torch's import makes a million lasting objects. Searching them for garbage would add a third to a short job.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     status = main()
+    if status != 0 and any(x.name.startswith("sccnf") for x in threading.enumerate()):
+        # Python would wait for the pool's abandoned shards, whose answers nobody will keep.
+        sys.stderr.flush()
+        os._exit(status)
     gc.freeze()
     sys.exit(status)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
     parser = argparse.ArgumentParser(
         prog="sccnf", description="Write a model once, train once, and get a checked posterior for every data set."
     )

@@ -110,7 +110,7 @@ class Answerer:
         for rows in np.array_split(np.arange(len(table.ids)), chunks):
             piece = take(table, rows)
             answer = run.Answerer(self.trained, Shapes.of(self.binder, piece.groups), request)
-            yield rows, answer(piece, run.Share(0, run.audit_size(len(rows))))
+            yield rows, answer(piece)
 
 
 def corner(rows: Array, shape: tuple[int, ...]) -> tuple[Any, ...]:

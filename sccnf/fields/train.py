@@ -23,6 +23,7 @@ from sccnf.fields.presets import Recipe, choose_recipe
 from sccnf.fields.task import FieldTask, Rows
 from sccnf.fields.units import Units
 from sccnf.files.atomic import check_outputs
+from sccnf.files.locks import claimed
 from sccnf.files.saved import check_replaceable
 from sccnf.training.average import Average
 from sccnf.training.checkpoint import Checkpoint
@@ -81,55 +82,58 @@ def train_field(
         inputs = [str(source) for source in (data, labels) if isinstance(source, str | os.PathLike)]
         check_outputs([output, Checkpoint.beside(output)], inputs)
         check_replaceable(output)
-    dataset = _training_data(data, labels, Reading(columns, resize=resize), conditional)
-    units, classes = Units.of(dataset), Classes.of(dataset)
-    points = units.to_model(dataset)
-    indices = points.new_zeros(len(points)).long() if dataset.labels is None else classes.indices(dataset.labels)
-    if not isinstance(preset, Recipe):
-        preset = choose_recipe(preset or ("medium" if device.type == "cuda" else "small"), units.model_shape)
-    recipe = _override(preset, units, batch=batch, learning_rate=learning_rate, augment=augment)
-    if references is None:
-        references = max(512, recipe.batch) if method == "pfgm" else 1
-    if references != 1 and references < recipe.batch:
-        raise SccnfError(f"the references include the batch: use 1, or at least {recipe.batch}, not {references}")
-    chosen = choose_method(method, D, objective, points)
-    if D is not None and D <= 4:
-        warnings.warn(f"at D = {D:g} the loss has heavy tails: prefer a larger D, or pfgm for D = 1", stacklevel=2)
-    design = Design(chosen, recipe.architecture, units, classes, dataset.reading, recipe.augment > 0)
-    schedule = Schedule(seconds, steps, _plateau(units, len(points)), max(recipe.warmup_steps, (steps or 0) // 20))
+    with claimed(output):
+        dataset = _training_data(data, labels, Reading(columns, resize=resize), conditional)
+        units, classes = Units.of(dataset), Classes.of(dataset)
+        points = units.to_model(dataset)
+        indices = points.new_zeros(len(points)).long() if dataset.labels is None else classes.indices(dataset.labels)
+        if not isinstance(preset, Recipe):
+            preset = choose_recipe(preset or ("medium" if device.type == "cuda" else "small"), units.model_shape)
+        recipe = _override(preset, units, batch=batch, learning_rate=learning_rate, augment=augment)
+        if references is None:
+            references = max(512, recipe.batch) if method == "pfgm" else 1
+        if references != 1 and references < recipe.batch:
+            raise SccnfError(f"the references include the batch: use 1, or at least {recipe.batch}, not {references}")
+        chosen = choose_method(method, D, objective, points)
+        if D is not None and D <= 4:
+            warnings.warn(f"at D = {D:g} the loss has heavy tails: prefer a larger D, or pfgm for D = 1", stacklevel=2)
+        design = Design(chosen, recipe.architecture, units, classes, dataset.reading, recipe.augment > 0)
+        schedule = Schedule(seconds, steps, _plateau(units, len(points)), max(recipe.warmup_steps, (steps or 0) // 20))
 
-    with seeded(seed, device), convolutions(tuned=True), enough_memory("a smaller --batch or --preset"):
-        network = design.build_network(device)
-        average = Average(network, _AVERAGE_HALF_LIFE / recipe.batch)
-        learning, averaged = design.flow(accelerated(network, execution)), design.flow(average.model)
-        task = FieldTask(design, recipe, references, Rows(points.to(device), indices.to(device)), learning, averaged)
-        checkpoint = None
-        if output is not None:
-            identity = {
-                "data": hashlib.sha256(points.numpy().data).hexdigest(),
-                "labels": hashlib.sha256(indices.numpy().data).hexdigest(),
-                "method": asdict(chosen),
-                "references": references,
-                "seed": seed,
-                **asdict(recipe),
-            }
-            checkpoint = Checkpoint(Checkpoint.beside(output), {"network": network}, identity, resume)
-        field = Field(design, average.model)
-        if progress:
-            print(f"{dataset.source}: {len(points)} rows. Training {field}", file=sys.stderr)
-        field.history = fit(
-            task,
-            torch.optim.Adam(network.parameters(), recipe.learning_rate, betas=(0.9, 0.99), fused=True),
-            schedule,
-            max_gradient_norm=1.0,
-            progress=progress,
-            average=average,
-            checkpoint=checkpoint,
-            capture=execution != "plain",
-        )
-    if output is not None and checkpoint is not None:
-        field.save(output)
-        checkpoint.discard()
+        with seeded(seed, device), convolutions(tuned=True), enough_memory("a smaller --batch or --preset"):
+            network = design.build_network(device)
+            average = Average(network, _AVERAGE_HALF_LIFE / recipe.batch)
+            learning, averaged = design.flow(accelerated(network, execution)), design.flow(average.model)
+            task = FieldTask(
+                design, recipe, references, Rows(points.to(device), indices.to(device)), learning, averaged
+            )
+            checkpoint = None
+            if output is not None:
+                identity = {
+                    "data": hashlib.sha256(points.numpy().data).hexdigest(),
+                    "labels": hashlib.sha256(indices.numpy().data).hexdigest(),
+                    "method": asdict(chosen),
+                    "references": references,
+                    "seed": seed,
+                    **asdict(recipe),
+                }
+                checkpoint = Checkpoint(Checkpoint.beside(output), {"network": network}, identity, resume)
+            field = Field(design, average.model)
+            if progress:
+                print(f"{dataset.source}: {len(points)} rows. Training {field}", file=sys.stderr)
+            field.history = fit(
+                task,
+                torch.optim.Adam(network.parameters(), recipe.learning_rate, betas=(0.9, 0.99), fused=True),
+                schedule,
+                max_gradient_norm=1.0,
+                progress=progress,
+                average=average,
+                checkpoint=checkpoint,
+                capture=execution != "plain",
+            )
+        if output is not None and checkpoint is not None:
+            field.save(output)
+            checkpoint.discard()
     return field
 
 

@@ -47,7 +47,7 @@ def write_saved(path: str | Path, saved: Saved) -> None:
     }
     header = {"format": FORMAT_VERSION, "kind": saved.kind, "settings": saved.settings}
     header = json.loads(json.dumps(header))  # as a reader will see it
-    header["checksum"] = _checksum(header, tensors)
+    header["checksum"] = checksum(header, tensors)
     with replacing(path) as stream:
         stream.write(safetensors.torch.save(tensors, {_HEADER_KEY: json.dumps(header, sort_keys=True)}))
 
@@ -60,7 +60,7 @@ def read_saved(path: str | Path, kind: str | None = None) -> Saved:
         with safetensors.safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {})[_HEADER_KEY])
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        newer, checksum = header["format"] > FORMAT_VERSION, header.pop("checksum")
+        newer, stored_checksum = header["format"] > FORMAT_VERSION, header.pop("checksum")
     except OSError as error:
         raise SccnfError(f"cannot read {path}: {error.strerror or error}") from error
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
@@ -69,17 +69,18 @@ def read_saved(path: str | Path, kind: str | None = None) -> Saved:
         raise SccnfError(
             f"{path} has format {header['format']}, newer than this release's {FORMAT_VERSION}: upgrade sccnf"
         )
-    if checksum != _checksum(header, tensors):
+    if stored_checksum != checksum(header, tensors):
         raise SccnfError(f"{path} is damaged: its checksum does not match its contents")
     if kind is not None and header["kind"] != kind:
         raise SccnfError(f"{path} holds a {header['kind']}, but a {kind} is needed here")
     return Saved(header["kind"], header["settings"], tensors)
 
 
-def _checksum(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str:
+def checksum(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str:
+    """A hash of a header that suits JSON, and of tensors on any device."""
     digest = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
         if tensor.numel():
-            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+            digest.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()

@@ -1,9 +1,8 @@
-"""The verdicts, estimates and draws of one piece of a table, in its order."""
+"""The verdicts, estimates and draws of one shard of a table, in its order."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,43 +11,59 @@ from torch import Tensor
 
 from sccnf.data.binding import DataSets
 from sccnf.data.signatures import Labels
-from sccnf.errors import SccnfError
 from sccnf.files.output import element_columns
 from sccnf.files.table import Array
 from sccnf.results.shapes import Shapes
-from sccnf.results.store import MOST_IN_MEMORY, pack, unpack
+from sccnf.results.store import Entry
 
 STATISTICS = ("mean", "sd", "q5", "q50", "q95")
 _LEVELS = (0.05, 0.5, 0.95)
 _NUMBERS = ("ess", "k_hat", "log_evidence", "atypical")
-_PARTS = ("estimates", "draws", "predictive", "data")
+_PARTS = ("numbers", "estimates", "draws", "predictive", "data")
 
 
-def summarise(values: Tensor, shares: Tensor) -> Tensor:
-    """From (elements, draws, sets) and weights (draws, sets) to (sets, elements, statistics)."""
-    shares = shares.T.contiguous()[:, None]
+def summarise(values: Tensor, weights: Tensor) -> Tensor:
+    """The weighted mean, standard deviation and 5%, 50% and 95% quantiles of draws.
+
+    The variance is Σ w (x - mean)² / (1 - Σ w²), and a quantile is the first draw at which the cumulative
+    weight reaches its level. ``values`` are (elements, draws, sets), the normalised ``weights`` are
+    (draws, sets), and the result is (sets, elements, statistics).
+    """
+    weights = weights.T.contiguous()[:, None]
     values = values.permute(2, 0, 1).contiguous()
-    values = torch.where(shares > 0, values, math.inf)  # a draw without weight may hold anything
+    values = torch.where(weights > 0, values, math.inf)  # a draw without weight may hold anything
     order = torch.from_numpy(np.argsort(values.numpy())) if values.is_cpu else values.argsort()  # NumPy's uses SIMD
-    cumulative = shares.expand_as(values).gather(-1, order).cumsum_(-1)
+    cumulative = weights.expand_as(values).gather(-1, order).cumsum_(-1)
     places = torch.searchsorted(cumulative, values.new_tensor(_LEVELS).repeat(*values.shape[:2], 1))
     quantiles = values.gather(-1, order.gather(-1, places.clamp(max=values.shape[-1] - 1)))
     median = quantiles[..., 1:2].nan_to_num(0, 0, 0)
-    offsets = torch.where(shares > 0, values - median, 0.0)
-    mean = offsets @ shares.mT
-    variance = (offsets - mean).square_() @ shares.mT / (1 - shares.square().sum(-1, keepdim=True))
+    offsets = torch.where(weights > 0, values - median, 0.0)
+    mean = offsets @ weights.mT
+    variance = (offsets - mean).square_() @ weights.mT / (1 - weights.square().sum(-1, keepdim=True))
     quantiles = quantiles.masked_fill(offsets.isnan().any(-1, keepdim=True), math.nan)
     return torch.cat([median + mean, variance.sqrt(), quantiles], -1)
 
 
 def bytes_for_each(shapes: Shapes, draws: int, predictive: bool) -> int:
-    predicted = shapes.elements(shapes.observed) * draws * predictive
-    return 8 * (shapes.elements(shapes.results) * (len(STATISTICS) + draws) + predicted)
+    """The bytes that the estimates, draws and predictions of one data set take."""
+    numbers = shapes.elements(shapes.results) * (len(STATISTICS) + draws)
+    if predictive:
+        numbers += shapes.elements(shapes.observed) * draws
+    return 8 * numbers
 
 
 @dataclass
 class Answers:
-    """``is_searched`` says that an audit found a lost mode, and so every data set here was searched."""
+    """What is known of each data set of a shard. Every array has the data set on its first axis.
+
+    Attributes:
+        text: The columns `verdict`, `reason` and `method`.
+        numbers: The columns `ess`, `k_hat`, `log_evidence` and `atypical`.
+        estimates: The ``STATISTICS`` of each latent and report, (sets, *shape, statistics).
+        draws: Their equally weighted draws, (sets, kept draws, *shape).
+        predictive: A simulation of each observed array from each of those draws.
+        data: The observations and inputs, (sets, *shape), which files of draws include.
+    """
 
     shapes: Shapes
     ids: list[str]
@@ -59,17 +74,11 @@ class Answers:
     predictive: dict[str, Array]
     data: dict[str, Array]
     kept_draws: int
-    is_searched: bool = False
 
     @classmethod
     def blank(cls, shapes: Shapes, table: DataSets, draws: int, predictive: bool) -> "Answers":
-        """With only the invalid data sets filled in."""
+        """Answers in which only the invalid data sets are filled in, with room for ``draws`` of each other one."""
         rows = len(table.ids)
-        if (size := rows * bytes_for_each(shapes, draws, predictive)) > MOST_IN_MEMORY:
-            raise SccnfError(
-                f"the results of {rows:,} data sets would take {size / 2**30:.0f} GiB, past the limit of 8: "
-                "answer data sets with other sizes or labels apart" + ", or do without draws" * bool(draws)
-            )
 
         def arrays(names: Sequence[str], before: tuple[int, ...] = (), after: tuple[int, ...] = ()) -> dict[str, Array]:
             return {name: np.full((rows, *before, *shapes.shape(name), *after), np.nan) for name in names}
@@ -89,43 +98,51 @@ class Answers:
             kept_draws=draws,
         )
 
-    def to_parcel(self) -> bytes:
-        header = {name: getattr(self, name) for name in ("ids", "kept_draws", "is_searched")}
-        header["text"] = {name: x.tolist() for name, x in self.text.items()}
-        return pack(header, {f"{k} {name}": x for k in ("numbers", *_PARTS) for name, x in getattr(self, k).items()})
+    def to_entry(self) -> Entry:
+        """These answers as a checkpoint store keeps them."""
+        text = {name: column.tolist() for name, column in self.text.items()}
+        arrays = {f"{part} {name}": x for part in _PARTS for name, x in getattr(self, part).items()}
+        return Entry({"ids": self.ids, "kept_draws": self.kept_draws, "text": text}, arrays)
 
     @classmethod
-    def from_parcel(cls, parcel: bytes | Path, shapes: Shapes, *wanted: str) -> "Answers":
-        """Of the larger parts, only the ``wanted`` ones are read."""
-        header, arrays = unpack(parcel, "numbers", *wanted)
-        parts: dict[str, Any] = {part: {} for part in ("numbers", *_PARTS)}
-        for key, x in arrays.items():
-            parts[key.partition(" ")[0]][key.partition(" ")[2]] = x
-        text = {name: np.array(x, object) for name, x in header.pop("text").items()}
-        return cls(shapes, text=text, **header, **parts)
+    def from_entry(cls, entry: Entry, shapes: Shapes) -> "Answers":
+        """The inverse of ``to_entry``. A part whose arrays were not read is empty."""
+        parts: dict[str, Any] = {part: {} for part in _PARTS}
+        for key, array in entry.arrays.items():
+            part, _, name = key.partition(" ")
+            parts[part][name] = array
+        text = {name: np.array(column, object) for name, column in entry.header["text"].items()}
+        return cls(shapes, entry.header["ids"], text, kept_draws=entry.header["kept_draws"], **parts)
 
     def note(self, rows: Array, **columns: Any) -> None:
+        """Set columns of ``text`` or ``numbers`` in some rows."""
         for name, values in columns.items():
             (self.text | self.numbers)[name][rows] = values.cpu().numpy() if isinstance(values, Tensor) else values
 
     def withhold(self, rows: Array, reasons: Sequence[str]) -> None:
+        """Mark some rows as unreliable, each for its reason."""
         self.note(rows, verdict="unreliable")
         self.explain(rows, reasons)
 
     def explain(self, rows: Array, reasons: Sequence[str]) -> None:
+        """Put a reason before any that each row already has."""
         noted = zip(reasons, self.text["reason"][rows], strict=True)
         self.note(rows, reason=["; ".join(filter(None, pair)) for pair in noted])
 
     def fill(
-        self, rows: Array, labels: Labels, values: Mapping[str, Tensor], shares: Tensor, chosen: Tensor | None
+        self, rows: Array, labels: Labels, values: Mapping[str, Tensor], weights: Tensor, chosen: Tensor | None
     ) -> None:
-        """``values`` are (*shape, draws, sets); the ``chosen`` draws, (kept draws, sets), are equally weighted."""
+        """Summarise weighted draws into some rows, and keep the ``chosen`` ones as their equally weighted draws.
+
+        ``values`` are (*shape, draws, sets), the normalised ``weights`` (draws, sets), and ``chosen`` holds
+        indices of draws, (kept draws, sets).
+        """
         for name, value in values.items():
-            shape, flat = value.shape[:-2], value.reshape(math.prod(value.shape[:-2]), *shares.shape)
+            shape, flat = value.shape[:-2], value.reshape(math.prod(value.shape[:-2]), *weights.shape)
             if not len(flat):
                 continue
             places = self.shapes.places(name, shape, labels)
-            estimates = summarise(flat, shares).view(len(rows), *shape, -1)
+            estimates = summarise(flat, weights).view(len(rows), *shape, -1)
             self.estimates[name][np.ix_(rows, *places)] = estimates.cpu().numpy()
             undefined = rows[~estimates.flatten(1).isfinite().all(1).cpu().numpy()]
             self.explain(undefined, [f"{name} reads a blank, or is not finite for some draws"] * len(undefined))
@@ -134,7 +151,7 @@ class Answers:
                 self.draws[name][np.ix_(rows, np.arange(len(chosen)), *places)] = draws.cpu().numpy()
 
     def columns(self) -> dict[str, Array]:
-        """The summary."""
+        """The columns of the summary, by heading."""
         atypical = self.numbers["atypical"]
         columns = {"id": np.array(self.ids, object), **self.text, **self.numbers}
         columns["atypical"] = np.ma.array(atypical == 1, mask=np.isnan(atypical))

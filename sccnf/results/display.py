@@ -20,21 +20,21 @@ _FAILED = ("unreliable", "invalid")
 
 @dataclass
 class Tally:
-    """``failures`` describes the first few data sets that have no estimates."""
+    """How many data sets got each verdict. ``failures`` describes the first few data sets that have no estimates."""
 
     verdicts: Counter[str] = field(default_factory=Counter)
     atypical: int = 0
     failures: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, pieces: Iterable[Answers]) -> "Tally":
+    def of(cls, shards: Iterable[Answers]) -> "Tally":
         tally = cls()
-        for piece in pieces:
-            verdicts, reasons = piece.text["verdict"], piece.text["reason"]
+        for shard in shards:
+            verdicts, reasons = shard.text["verdict"], shard.text["reason"]
             tally.verdicts.update(verdicts.tolist())
-            tally.atypical += int(np.nansum(piece.numbers["atypical"]))
+            tally.atypical += int(np.nansum(shard.numbers["atypical"]))
             failed = np.flatnonzero(np.isin(verdicts, _FAILED))[: _MOST_FAILURES - len(tally.failures)]
-            tally.failures += [f"data set {piece.ids[k]!r} is {verdicts[k]}: {reasons[k]}" for k in failed]
+            tally.failures += [f"data set {shard.ids[k]!r} is {verdicts[k]}: {reasons[k]}" for k in failed]
         return tally
 
     @property
@@ -43,18 +43,22 @@ class Tally:
 
     def __str__(self) -> str:
         counts = ", ".join(f"{count:,} {verdict}" for verdict, count in sorted(self.verdicts.items()))
-        return counts + f"; {self.atypical:,} atypical for the model" * bool(self.atypical)
+        if self.atypical:
+            return f"{counts}; {self.atypical:,} atypical for the model"
+        return counts
 
 
-def as_frame(pieces: Sequence[Mapping[str, Array]]) -> "pd.DataFrame":
+def as_frame(shards: Sequence[Mapping[str, Array]]) -> "pd.DataFrame":
+    """Join the summary columns of several shards."""
     import pandas as pd
 
-    atypical = np.ma.concatenate([piece["atypical"] for piece in pieces])
-    columns = {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+    atypical = np.ma.concatenate([shard["atypical"] for shard in shards])
+    columns = {name: np.concatenate([shard[name] for shard in shards]) for name in shards[0]}
     return pd.DataFrame(columns | {"atypical": pd.arrays.BooleanArray(atypical.data, np.ma.getmaskarray(atypical))})
 
 
 def as_text(head: "pd.DataFrame", sets: int) -> str:
+    """The ``head`` of a summary of ``sets`` data sets, for a terminal."""
     heading, table = _shortened(head, sets)
     if table is None:
         return heading
@@ -63,6 +67,7 @@ def as_text(head: "pd.DataFrame", sets: int) -> str:
 
 
 def as_html(head: "pd.DataFrame", sets: int) -> str:
+    """The ``head`` of a summary of ``sets`` data sets, for a notebook."""
     heading, table = _shortened(head, sets)
     body = ""
     if table is not None:

@@ -20,7 +20,7 @@ from sccnf.process_group import current_group
 from sccnf.results import display
 from sccnf.results.answers import Answers
 from sccnf.results.shapes import Shapes
-from sccnf.results.store import Store
+from sccnf.results.store import CheckpointStore
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -37,19 +37,23 @@ class Origin:
 
 
 class Result:
-    """A data set that is `unreliable` or `invalid` has NaN for every estimate."""
+    """The posteriors of a table. A data set that is `unreliable` or `invalid` has NaN for every estimate."""
 
     def __init__(
-        self, store: Store, names: Sequence[str], sets: int, shapes: Shapes, request: Request, origin: Origin
+        self, store: CheckpointStore, names: Sequence[str], sets: int, shapes: Shapes, request: Request, origin: Origin
     ) -> None:
         """``names`` are those of the answers on the store."""
         self._origin = origin
-        self._store, self._names, self._sets, self._shapes, self._request = store, names, sets, shapes, request
+        self._store = store
+        self._names = names
+        self._sets = sets
+        self._shapes = shapes
+        self._request = request
 
     @cached_property
     def summary(self) -> "pd.DataFrame":
         """One row for each data set, in the order of the input."""
-        return display.as_frame([piece.columns() for piece in self._pieces("estimates")])
+        return display.as_frame([shard.columns() for shard in self._shards("estimates")])
 
     @cached_property
     def draws(self) -> Mapping[str, Array]:
@@ -76,14 +80,14 @@ class Result:
 
     @cached_property
     def tally(self) -> display.Tally:
-        return display.Tally.of(self._pieces())
+        return display.Tally.of(self._shards())
 
     def save(self, path: str | Path | None) -> None:
         """Write the summary as CSV, TSV or Parquet; with ``None``, to standard output."""
         check_outputs([path], self._origin.files)
         with writing_table(path) as write:
-            for piece in self._pieces("estimates"):
-                write(piece.columns())
+            for shard in self._shards("estimates"):
+                write(shard.columns())
 
     def save_draws(self, path: str | Path) -> None:
         """Write the draws and any predictions as npz, Parquet or netCDF."""
@@ -93,9 +97,9 @@ class Result:
         check_outputs([path], self._origin.files)
         inputs = set(self._shapes.data) - set(self._shapes.observed)
         with writing_draws(path, DrawsSchema(self._sets, self._request.kept_draws, self._shapes.axes, inputs)) as write:
-            for piece in self._pieces("draws", "predictive", "data"):
-                checks = {name: x for name, x in (piece.text | piece.numbers).items() if name in _CHECKS}
-                write(piece.ids, piece.draws, piece.predictive, piece.data, checks)
+            for shard in self._shards("draws", "predictive", "data"):
+                checks = {name: x for name, x in (shard.text | shard.numbers).items() if name in _CHECKS}
+                write(shard.ids, shard.draws, shard.predictive, shard.data, checks)
 
     def to_arviz(self) -> Any:
         """What the installed ArviZ makes of the netCDF file: one chain, and a dimension `id` for the data sets."""
@@ -125,23 +129,25 @@ class Result:
         return f"{display.as_html(self._head(), self._sets)}<p>{self.tally}</p>" if self._names else None
 
     def _head(self) -> "pd.DataFrame":
-        return display.as_frame([next(self._pieces("estimates")).columns()])
+        return display.as_frame([next(self._shards("estimates")).columns()])
 
     def _need_draws(self) -> None:
         if not self._request.keep_draws:
             raise SccnfError("no draws were kept: call `infer` with draws=True")
 
-    def _pieces(self, *parts: str) -> Iterator[Answers]:
+    def _shards(self, *parts: str) -> Iterator[Answers]:
         if not self._names:
             raise SccnfError("this result has been discarded")
-        return (Answers.from_parcel(self._store.find(name), self._shapes, *parts) for name in self._names)
+        entries = (self._store.get(name, "numbers", *parts) for name in self._names)
+        return (Answers.from_entry(entry, self._shapes) for entry in entries)
 
     def _whole(self, part: str) -> dict[str, Array]:
-        whole, start = dict[str, Array](), 0
-        for piece in self._pieces(part):
-            for name, x in getattr(piece, part).items():
+        whole: dict[str, Array] = {}
+        start = 0
+        for shard in self._shards(part):
+            for name, x in getattr(shard, part).items():
                 if name not in whole:
                     whole[name] = np.empty((self._sets, *x.shape[1:]))
                 whole[name][start : start + len(x)] = x
-            start += len(piece.ids)
+            start += len(shard.ids)
         return whole

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -42,12 +41,6 @@ class Shapes:
         shapes = longest or {name: example.variables[name].shape for name in names}
         axes = {name: [axis(sizes.get((name, k)), n) for k, n in enumerate(shape)] for name, shape in shapes.items()}
         return cls(example.results, observed, axes)
-
-    @classmethod
-    def from_dict(cls, saved: Mapping[str, Any]) -> "Shapes":
-        """The inverse of ``dataclasses.asdict``."""
-        axes = {name: [Dimension(**x) for x in own] for name, own in saved["axes"].items()}
-        return cls(saved["results"], saved["observed"], axes)
 
     @property
     def data(self) -> list[str]:

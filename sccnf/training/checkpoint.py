@@ -53,7 +53,7 @@ class Checkpoint:
         self.path.unlink(missing_ok=True)
 
     def save(self, optimizer: torch.optim.Optimizer, loop: Mapping[str, Any]) -> None:
-        """Only a team's leader keeps the file."""
+        """Only the leader of a process group keeps the file."""
         if not current_group().is_leader:
             return
         weights = weights_of(optimizer)
@@ -98,9 +98,9 @@ class Checkpoint:
 
     def _read(self) -> Saved:
         """The leader's file, which other machines may not see."""
-        team = current_group()
-        saved = read_saved(self.path, _KIND) if team.is_leader else None
-        content = team.share(self.path.read_bytes() if team.is_leader and team.size > 1 else b"")
+        group = current_group()
+        saved = read_saved(self.path, _KIND) if group.is_leader else None
+        content = group.share(self.path.read_bytes() if group.is_leader and group.size > 1 else b"")
         if saved is not None:
             return saved
         with tempfile.TemporaryDirectory() as folder:

@@ -79,11 +79,11 @@ def fit(
     step.skipped += history.skipped
     started, saved_at = time.perf_counter() - history.seconds, history.seconds
     off_the_clock = history.steps + 1 if capture and step.device.type == "cuda" else None
-    team, bar = current_group(), progress_bar("training", progress, unit=" steps", initial=history.steps)
-    if team.size > 1:
-        schedule.seconds = team.gather(schedule.seconds)[0]
-        team.follow_leader([*weights_of(optimizer), *(average.model.parameters() if average else ())])
-        reseed(int(torch.randint(2**31, ())) + team.rank, step.device)
+    processes, bar = current_group(), progress_bar("training", progress, unit=" steps", initial=history.steps)
+    if processes.size > 1:
+        schedule.seconds = processes.gather(schedule.seconds)[0]
+        processes.follow_leader([*weights_of(optimizer), *(average.model.parameters() if average else ())])
+        reseed(int(torch.randint(2**31, ())) + processes.rank, step.device)
 
     def save() -> None:
         if checkpoint:
@@ -95,8 +95,8 @@ def fit(
         def review() -> None:
             history.skipped = int(step.skipped)
             with torch.no_grad():
-                team.follow_leader(weights_of(optimizer))  # unlike processors round differently
-                history.records.append(Record(history.steps, history.seconds, *team.mean(task.score())))
+                processes.follow_leader(weights_of(optimizer))  # unlike processors round differently
+                history.records.append(Record(history.steps, history.seconds, *processes.mean(task.score())))
             bar.set_postfix_str(f"{task.score_name} {history.records[-1].score:.3g}", refresh=False)
 
         while (done := schedule.done(history.steps, history.seconds)) < 1:
@@ -110,7 +110,7 @@ def fit(
                 _check_skips(int(step.skipped_in_a_row))
             if history.steps == off_the_clock:
                 started = time.perf_counter() - history.seconds
-            history.seconds, is_stopping = team.mean(time.perf_counter() - started, len(signals))
+            history.seconds, is_stopping = processes.mean(time.perf_counter() - started, len(signals))
             if _review_is_due(history):
                 review()
                 schedule.review(history.records)

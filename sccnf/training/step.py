@@ -13,7 +13,7 @@ from sccnf.training.replay import Replay
 
 
 class Step:
-    """Differentiate ``loss(done)``, clip the gradient, average it over the team and apply it.
+    """Differentiate ``loss(done)``, clip the gradient, average it over all processes and apply it.
 
     With ``capture``, a GPU replays all but the optimiser's part as one graph. A fused torch optimiser
     also decides on the device whether to skip, so that the host never waits; any other is asked only

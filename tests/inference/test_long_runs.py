@@ -1,10 +1,11 @@
-"""Tables of many pieces: workers, checkpoints, kills, full disks and teams all give the answers of a plain run."""
+"""Tables of many shards: threads, checkpoints, kills, full disks and `torchrun` all give a plain run's answers."""
 
 import os
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 import tracemalloc
 from pathlib import Path
@@ -16,35 +17,36 @@ import torch
 
 import sccnf
 from sccnf.batch import answerer as run
-from sccnf.batch import crew
-from sccnf.batch import shards as spool
-from sccnf.batch.study import Study
+from sccnf.batch.threads import run_in_threads
 from sccnf.cli.main import main
-from sccnf.data import samples
+from sccnf.data.samples import SampleLimits, sample_of
+from sccnf.devices import choose_device
+from sccnf.files.locks import claimed
 
 LINE = "size N\nmu ~ Normal(0, 2)\nfor i in range(N) {\n input x[i]\n observe y[i] ~ Normal(mu * x[i], 1)\n}"
 SQUARED = "theta ~ Normal(1, 1)\nobserve y ~ Normal(theta**2, 0.2)"
-ROWS, PIECE = 400, 50
-# The command, with small pieces, and a pause before the piece that $HOLD numbers.
+ROWS, SHARD = 400, 50
+LIMITS = sccnf.Limits(shard_sets=SHARD)
+# The command, with a log of the shards that it begins, and a pause before the one that $HOLD numbers.
 SCRIPT = f"""
 import os, signal, sys, time
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits "ignore"
-from sccnf.cli.main import main
+from sccnf.cli.main import run_and_exit
 from sccnf.batch import answerer as run
-from sccnf.batch import shards as spool
-spool.SETS_READ_AT_ONCE, answer = {PIECE}, run.Answerer.__call__
-def held(self, table, share, advance):
+answer = run.Answerer.__call__
+def held(self, table, advance):
+    index = int(table.ids[0]) // {SHARD}
     with open("answered", "a") as log:
-        print(share.index, file=log)
-    if str(share.index) == os.environ.get("HOLD"):
+        print(index, file=log)
+    if str(index) == os.environ.get("HOLD"):
         with open("held", "w") as file:
             print(os.getpid(), file=file)
         time.sleep(600)
-    return answer(self, table, share, advance)
+    return answer(self, table, advance)
 run.Answerer.__call__ = held
-sys.exit(main(sys.argv[1:]))
+run_and_exit()
 """
-INFER = ["infer", "line.sccnf", "data.csv", "-o", "out.csv"]
+INFER = ["infer", "line.sccnf", "data.csv", "-o", "out.csv", "--shard-size", str(SHARD)]
 
 
 @pytest.fixture(scope="module")
@@ -64,12 +66,11 @@ def guide(table):
 @pytest.fixture
 def folder(tmp_path, monkeypatch, table, guide):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(spool, "SETS_READ_AT_ONCE", PIECE)
     table.to_csv("data.csv", index=False)
     guide.save("line.sccnf")
     Path("line.ppl").write_text(LINE)
     Path("script.py").write_text(SCRIPT)
-    guide.infer("data.csv").save("plain.csv")
+    guide.infer("data.csv", limits=LIMITS).save("plain.csv")
     return tmp_path
 
 
@@ -109,10 +110,10 @@ def finished_parts():
 
 def assert_done():
     assert Path("out.csv").read_text() == Path("plain.csv").read_text()
-    assert not Path("out.csv.checkpoint").exists()
+    assert not Path("out.csv.checkpoint").exists() and not Path(".out.csv.lock").exists()
 
 
-def test_pieces_give_every_data_set_its_exact_posterior_in_order(folder, table):
+def test_shards_give_every_data_set_its_exact_posterior_in_order(folder, table):
     summary = pd.read_csv("plain.csv", dtype={"id": str}).set_index("id")
     sums = table.assign(xx=table["x"] ** 2, xy=table["x"] * table["y"]).groupby("id").sum()
     precision = sums["xx"] + 1 / 4
@@ -121,38 +122,106 @@ def test_pieces_give_every_data_set_its_exact_posterior_in_order(folder, table):
     assert errors.notna().all() and errors.abs().max() < 0.25  # five Monte Carlo errors
 
 
-def test_a_worker_process_gives_the_same_answers_and_its_loss_costs_none(folder, guide, monkeypatch):
-    asked, ask, answer = [], crew.Worker.ask, run.Answerer.__call__
+@pytest.fixture
+def three_threads():
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(1)
 
-    def dying(self, parcel):
-        asked.append(self.is_ready)
-        if sum(asked) == 3:
-            self.stop()
-        return ask(self, parcel)
 
-    def patient(*arguments):
-        while sum(asked) < 3:
-            time.sleep(0.05)
+def test_the_number_of_threads_changes_no_answer(folder, guide, monkeypatch, three_threads):
+    seen, answer = set(), run.Answerer.__call__
+
+    def watched(*arguments):
+        seen.add((threading.get_ident(), torch.get_num_threads()))
         return answer(*arguments)
 
-    monkeypatch.setattr(crew.Worker, "ask", dying)
-    monkeypatch.setattr(run.Answerer, "__call__", patient)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(2)
-    try:
-        with pytest.warns(sccnf.SccnfWarning, match="worker process stopped"):
-            guide.infer("data.csv").save("out.csv")
-        assert torch.get_num_threads() == 2
-    finally:
-        torch.set_num_threads(threads)
+    monkeypatch.setattr(run.Answerer, "__call__", watched)
+    guide.infer("data.csv", limits=LIMITS).save("out.csv")
+    assert len(seen) > 1 and {threads for _, threads in seen} == {1} and torch.get_num_threads() == 3
     assert_done()
 
 
+def test_a_short_table_is_shared_among_threads_and_a_tiny_one_is_not(tmp_path):
+    guide = sccnf.train(sccnf.compile_source(SQUARED), steps=0)
+    for rows, shards in [(10, 1), (4000, 8)]:
+        limits = sccnf.Limits(least_work=500)
+        result = guide.infer({"y": np.ones(rows)}, raw=True, ess=2, checkpoint=tmp_path / "kept", limits=limits)
+        assert len(list((tmp_path / "kept").iterdir())) == shards
+        result.discard()
+
+
+def test_tasks_run_side_by_side_and_few_results_wait():
+    together, begun, kept = threading.Barrier(3, timeout=60), [], {}
+
+    def work(task, _):
+        begun.append(task)
+        if task < 3:
+            together.wait()
+        return task**2
+
+    def keep(task, result):
+        assert len(begun) - len(kept) <= 4
+        kept[task] = result
+
+    run_in_threads(work, range(200), keep, 3)
+    assert kept == {k: k**2 for k in range(200)}
+
+
+def test_a_failed_task_stops_the_others_and_is_the_error_raised():
+    together, begun = threading.Barrier(2, timeout=60), []
+
+    def work(task, check_cancelled):
+        begun.append(task)
+        together.wait()
+        if task == 1:
+            raise sccnf.SccnfError("the cause")
+        while True:
+            check_cancelled()
+            time.sleep(0.01)
+
+    with pytest.raises(sccnf.SccnfError, match="the cause"):
+        run_in_threads(work, range(9), lambda *_: pytest.fail("nothing was finished"), 2)
+    assert sorted(begun) == [0, 1]
+
+
+def test_a_thread_without_memory_is_a_clear_error_and_costs_no_finished_shard(
+    folder, monkeypatch, three_threads, capsys
+):
+    answer, finished = run.Answerer.__call__, []
+
+    def failing(self, table, advance):
+        if table.ids[0] == "300":
+            raise MemoryError
+        finished.append(answer(self, table, advance))
+        return finished[-1]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(run.Answerer, "__call__", failing)
+        assert main(INFER) == 1
+    assert "out of memory in the shard that starts with data set '300'" in capsys.readouterr().err
+    assert finished_parts() == len(finished) >= 3 and main(INFER) == 0
+    assert_done()
+
+
+def test_ctrl_c_does_not_wait_for_a_busy_thread(folder):
+    process = launch(INFER, HOLD="1", OMP_NUM_THREADS="2")
+    wait_for(held_process, process)
+    process.send_signal(signal.SIGINT)
+    message = process.communicate(timeout=120)[1]  # the thread sleeps for 600 s
+    assert process.returncode == 130 and "interrupted" in message and "Traceback" not in message
+
+
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
-def test_a_stopped_run_keeps_the_old_output_and_goes_on_where_it_was(folder, stop):
+def test_a_run_keeps_others_out_and_once_stopped_goes_on_where_it_was(folder, guide, stop, capsys):
     Path("out.csv").write_text("earlier results")
     process = launch(INFER, HOLD="5")
     wait_for(held_process, process)
+    checkpoint = sorted(Path("out.csv.checkpoint").iterdir())
+    assert main(INFER) == 1 and "another run is writing out.csv" in capsys.readouterr().err
+    with pytest.raises(sccnf.SccnfError, match="another run is writing"):
+        guide.infer("data.csv", checkpoint="out.csv.checkpoint")
+    assert sorted(Path("out.csv.checkpoint").iterdir()) == checkpoint
     process.send_signal(stop)
     assert ("same command goes on" in process.communicate()[1]) == (stop == signal.SIGINT)
     assert Path("out.csv").read_text() == "earlier results" and answered() == [0, 1, 2, 3, 4, 5]
@@ -163,13 +232,13 @@ def test_a_stopped_run_keeps_the_old_output_and_goes_on_where_it_was(folder, sto
 
 
 def test_the_whole_job_does_not_train_twice(folder, monkeypatch):
-    command, answer = ["infer", "line.ppl", "data.csv", "-o", "out.csv", "--steps", "5"], run.Answerer.__call__
+    command, answer = ["infer", "line.ppl", *INFER[2:], "--steps", "5"], run.Answerer.__call__
     assert main([*command[:4], "plain.csv", *command[5:]]) == 0
 
-    def interrupted(self, table, share, advance):
-        if share.index == 3:
+    def interrupted(self, table, advance):
+        if table.ids[0] == "150":
             raise KeyboardInterrupt
-        return answer(self, table, share, advance)
+        return answer(self, table, advance)
 
     with monkeypatch.context() as patch:
         patch.setattr(run.Answerer, "__call__", interrupted)
@@ -189,36 +258,32 @@ def test_a_disk_that_fills_at_the_end_loses_no_answer(folder):
     assert_done()
 
 
-def test_a_damaged_part_is_named_and_results_too_large_are_refused_at_once(folder, guide, monkeypatch):
+def test_a_damaged_part_is_named_and_results_too_large_are_refused_at_once(folder, guide):
     guide.infer("data.csv", checkpoint="kept")
     part = min(Path("kept").iterdir())
     part.write_bytes(part.read_bytes()[:-100])
     with pytest.raises(sccnf.SccnfError, match=f"{part.name} is damaged"):
         guide.infer("data.csv", checkpoint="kept").save("out.csv")
-    monkeypatch.setattr("sccnf.results.store.MOST_IN_MEMORY", 10_000)
     with pytest.raises(sccnf.SccnfError, match="give a `checkpoint` folder, or do without draws"):
-        guide.infer("data.csv")
+        guide.infer("data.csv", limits=sccnf.Limits(shard_sets=SHARD, memory_bytes=500_000))
+    with pytest.raises(sccnf.SccnfError, match="results of 50 data sets would take"):
+        guide.infer("data.csv", checkpoint="kept", limits=sccnf.Limits(shard_sets=SHARD, memory_bytes=10_000))
 
 
-def test_a_mode_lost_in_the_last_piece_is_searched_for_in_the_first(monkeypatch):
-    monkeypatch.setattr(spool, "SETS_READ_AT_ONCE", PIECE)
-    monkeypatch.setattr("sccnf.samplers.stages.TRUSTED_KL", np.inf)
-    monkeypatch.setattr(run, "_FEWEST_AUDITED", 3)
-    calls, answer = [], run.Answerer.__call__
-    monkeypatch.setattr(run.Answerer, "__call__", lambda *x: calls.append((x[2].index, x[2].search_all)) or answer(*x))
-    y = np.concatenate([np.full(2 * PIECE - 4, -0.5), np.full(PIECE + 4, 4.0)])  # -0.5 has just one mode
+def test_a_mode_that_only_one_data_set_of_a_table_has_is_found():
+    y = np.full(100, -0.5)  # which has just one mode
+    y[77] = 4
     summary = sccnf.infer(sccnf.compile_source(SQUARED), {"y": y}, ess=2000, steps=0, start="anchor").summary
-    assert calls == [(0, False), (1, False), (2, False), (0, True), (1, True)]
-    assert (summary["theta.sd"][y == 4] > 0.35).all()  # 0.536, and 0.05 without the small mode
+    assert summary["theta.sd"][77] > 0.35  # 0.536, and 0.05 without the small mode
 
 
-def test_memory_does_not_grow_with_the_table(tmp_path, monkeypatch):
-    monkeypatch.setattr(spool, "SETS_READ_AT_ONCE", 500)
+def test_memory_does_not_grow_with_the_table(tmp_path):
+    limits = sccnf.Limits(shard_sets=500)
     guide, peaks = sccnf.train(sccnf.compile_source(SQUARED), steps=0), []
     for rows in (1000, 1000, 20_000):  # the first run imports things
         data = {"y": np.ones(rows)}
         tracemalloc.start()
-        result = guide.infer(data, raw=True, ess=20, checkpoint=tmp_path / "kept")
+        result = guide.infer(data, raw=True, ess=20, checkpoint=tmp_path / "kept", limits=limits)
         result.save(tmp_path / "out.csv")
         result.save_draws(tmp_path / "out.parquet")
         assert result.verdicts == {"unchecked": rows}
@@ -228,16 +293,16 @@ def test_memory_does_not_grow_with_the_table(tmp_path, monkeypatch):
     assert peaks[2] < 1.3 * peaks[1]
 
 
-def test_the_sample_of_a_long_table_is_fair_and_has_every_size(monkeypatch):
-    monkeypatch.setattr(samples, "_MOST_SETS", 300)
+def test_the_sample_of_a_long_table_is_fair_and_has_every_size():
     rows = [{"x": np.full(9 if k == 2500 else 2, float(k))} for k in range(3000)]
-    sample = samples.sample_of(sccnf.compile_source(LINE)._binder("cpu").pieces(rows, 128, designs_only=True))
+    blocks = sccnf.compile_source(LINE)._binder("cpu").pieces(rows, 128, designs_only=True)
+    sample = sample_of(blocks, SampleLimits(sets=300))
     places = np.array(sample.ids, int)
     assert 200 < len(places) <= 300 and 2500 in places and abs(places.mean() - 1500) < 200
     assert all((group.data[0].numpy() == places[group.rows]).all() for group in sample.groups)
 
 
-def test_a_team_answers_each_piece_once_and_a_killed_member_loses_none(folder):
+def test_a_process_group_answers_each_shard_once_and_a_killed_member_loses_none(folder):
     process = launch(INFER, torchrun(), HOLD="5")
     wait_for(lambda: held_process() and finished_parts() == 6, process)
     os.kill(held_process(), signal.SIGKILL)
@@ -248,13 +313,12 @@ def test_a_team_answers_each_piece_once_and_a_killed_member_loses_none(folder):
     assert_done()
 
 
-TEAM = f"""
+GROUP = f"""
 import os, numpy as np, torch, sccnf
-from sccnf.batch import shards as spool
 from sccnf.training.loop import fit
 from sccnf.training.schedule import Schedule
-rank, spool.SETS_READ_AT_ONCE = os.environ["RANK"], {PIECE}
-sccnf.load("line.sccnf").infer("data.csv", checkpoint=f"disk{{rank}}").save(f"summary{{rank}}.csv")
+rank, limits = os.environ["RANK"], sccnf.Limits(shard_sets={SHARD})
+sccnf.load("line.sccnf").infer("data.csv", checkpoint=f"disk{{rank}}", limits=limits).save(f"summary{{rank}}.csv")
 model = sccnf.compile("line.ppl")
 sccnf.train(model, data="data.csv", seconds=0.5, start="prior").save(f"guide{{rank}}.sccnf")
 sccnf.train_field(np.random.default_rng(0).normal(size=(200, 2)), steps=12).save(f"field{{rank}}.sccnf")
@@ -273,9 +337,9 @@ np.save(f"pull{{rank}}.npy", [*Pull.seen, Pull.weight.item()])
 """
 
 
-def test_a_team_keeps_equal_weights_and_needs_no_shared_disk(folder):
-    Path("team.py").write_text(TEAM)
-    process = launch([], torchrun(), "team.py")
+def test_a_process_group_keeps_equal_weights_and_needs_no_shared_disk(folder):
+    Path("group.py").write_text(GROUP)
+    process = launch([], torchrun(), "group.py")
     message = process.communicate()[1]
     assert process.returncode == 0, message
     for name in ("guide{}.sccnf", "field{}.sccnf", "summary{}.csv"):
@@ -287,7 +351,7 @@ def test_a_team_keeps_equal_weights_and_needs_no_shared_disk(folder):
     assert -weight == pytest.approx((first[0] + second[0]) / 2 + second[1] + (first[2] + second[2]) / 2)
 
 
-def test_a_teams_training_loses_no_step_when_a_member_is_killed(folder):
+def test_a_groups_training_loses_no_step_when_a_member_is_killed(folder):
     pause = "from sccnf.guide.task import GuideTask as T\nimport os, signal\nloss = T.loss\n"
     pause += "def stopping(self, done):\n    if done == 0.5 and os.environ['RANK'] == os.environ.get('STOP'):\n"
     pause += "        os.kill(os.getpid(), signal.SIGKILL)\n    print(done, file=open('done', 'a'))\n"
@@ -300,14 +364,40 @@ def test_a_teams_training_loses_no_step_when_a_member_is_killed(folder):
     assert sccnf.load("new.sccnf").history.steps == 10 and not Path("new.sccnf.checkpoint").exists()
 
 
-def test_runs_that_share_a_folder_keep_their_own_data_and_answers(tmp_path, guide):
-    first, second, others = {"x": [1.0], "y": [-5.0]}, {"x": [1.0], "y": [5.0]}, []
+def test_results_that_share_a_folder_keep_their_own_answers(tmp_path, guide):
+    first, second = (guide.infer({"x": [1.0], "y": [y]}, checkpoint=tmp_path) for y in (-5.0, 5.0))
+    assert first.summary["mu.mean"][0] == pytest.approx(-4, abs=0.2)
+    first.discard()
+    assert second.summary["mu.mean"][0] == pytest.approx(4, abs=0.2)
 
-    def trained():  # by now the first table is on the store
-        others.append(guide.infer(second, checkpoint=tmp_path))
-        return guide._trained
 
-    result = Study(guide._binder, run.Request(), tmp_path, False, False).answer(first, None, trained)
-    assert result.summary["mu.mean"][0] == pytest.approx(-4, abs=0.2)
-    result.discard()
-    assert others[0].summary["mu.mean"][0] == pytest.approx(4, abs=0.2)
+@pytest.mark.parametrize(
+    "command", [["train", "line.ppl", "--data", "data.csv"], ["field", "train", "data.csv", "--columns", "y"]]
+)
+def test_a_second_training_with_the_same_output_is_refused(folder, command, capsys):
+    before = set(folder.iterdir())
+    Path("link.sccnf").symlink_to("new.sccnf")
+    with claimed("link.sccnf"):
+        assert main([*command, "-o", "new.sccnf", "--steps", "1"]) == 1
+    assert "another run is writing new.sccnf" in capsys.readouterr().err
+    assert main([*command, "-o", "new.sccnf", "--steps", "1"]) == 0
+    assert {path.name for path in set(folder.iterdir()) - before} == {"new.sccnf", "link.sccnf"}
+
+
+def test_each_rank_gets_a_gpu_of_its_own_or_a_clear_error(monkeypatch):
+    def device(name, rank, ranks, gpus):
+        monkeypatch.setenv("LOCAL_RANK", str(rank))
+        monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+        return str(choose_device(name))
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert [device("auto", rank, 2, 4) for rank in (0, 1)] == ["cuda:0", "cuda:1"]
+    assert device("cpu", 1, 2, 1) == "cpu" and device("cuda:3", 0, 1, 4) == "cuda:3"
+    for rank, ranks, gpus in [(0, 2, 1), (1, 2, 1), (0, 4, 2)]:
+        with pytest.raises(sccnf.SccnfError, match=f"started {ranks} processes.*--nproc-per-node {gpus}"):
+            device("cuda", rank, ranks, gpus)
+    with pytest.raises(sccnf.SccnfError, match="not `cuda:0`"):
+        device("cuda:0", 1, 2, 2)
+    monkeypatch.setenv("SCCNF_ALONE", "1")
+    assert device("cuda", 3, 4, 2) == "cuda:1"
