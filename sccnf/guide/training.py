@@ -16,6 +16,7 @@ from sccnf.guide.settings import Settings
 from sccnf.guide.task import GuideTask
 from sccnf.laplace.approximation import fit_laplace
 from sccnf.laplace.curvature import Curvature
+from sccnf.process_group import current_group
 from sccnf.runtime.ode import roughly
 from sccnf.training.checkpoint import Checkpoint
 from sccnf.training.loop import History, fit
@@ -98,7 +99,7 @@ def train(
             history = fit(
                 task, optimizer, schedule, max_gradient_norm=_MAX_GRADIENT_NORM, progress=progress, checkpoint=saving
             )
-            simulations = task.simulations
+            simulations = sum(current_group().gather(task.simulations))
     ending = "These count as impossible; the prior is not renormalised" if program.has_density else "These are left out"
     designs.warn_of_failures(ending)
     return Trained(posterior.eval().requires_grad_(False), designs.size_ranges(), history, simulations)
