@@ -4,6 +4,7 @@ import datetime
 import re
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -76,7 +77,11 @@ def to_numbers(cells: Sequence[object] | Array, decimal_comma: bool = False) -> 
     if isinstance(cells, np.ndarray) and cells.dtype.kind in "biuf":
         return Cells(cells.astype(np.float64), censored, {})
     values, faults = np.full(len(cells), np.nan), {}
-    for place, cell in enumerate(map(as_text, cells)):
+    for place, value in enumerate(cells):
+        if isinstance(value, float):
+            values[place] = value
+            continue
+        cell = as_text(value)
         text = cell.translate(_PLAIN)
         if text.lower() in MISSING:
             continue
@@ -91,6 +96,9 @@ def to_numbers(cells: Sequence[object] | Array, decimal_comma: bool = False) -> 
 
 def parse_number(text: str, decimal_comma: bool = False) -> float:
     """Return the number that a text spells, or NaN. A duration `h:mm:ss` gives its seconds."""
+    if not decimal_comma:
+        with suppress(ValueError):
+            return float(text)
     if text.lower() in ("true", "false"):
         return float(text.lower() == "true")
     if duration := _DURATION.fullmatch(text):

@@ -4,7 +4,6 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +11,7 @@ import pyarrow.compute as pc
 
 from sccnf.errors import SccnfError, SccnfWarning
 from sccnf.files.annotations import marks_comments, without_closing_rows, without_comments, without_units
-from sccnf.files.arrow import from_numpy, from_texts, to_numpy
+from sccnf.files.arrow import from_numpy, from_texts, text_scalar, to_numpy
 from sccnf.files.cells import VALUE, Cells, not_a_number
 from sccnf.files.headings import filled_shape, find_columns, folded
 from sccnf.files.parsing import distinct, labels_in, numbers_in, texts_in, uses_decimal_commas
@@ -195,25 +194,23 @@ class TableReader:
         return sorted({row for column in columns for row in numbers_in(column, self._decimal_comma).faults})
 
     def _refuse_other_headers(self, chunk: pa.Table, faulty: list[int]) -> None:
-        """A header that the reader could not follow shows as a faulty row. The rows under it would be misread."""
-        columns = [k for k in self._selection.columns if k not in self._rows.depths and str(k) in chunk.column_names]
+        """A header that was not followed is a faulty row with two headings. The rows under it would be misread."""
         rows = chunk.take(from_numpy(np.array(faulty, np.int64)))
-        named, moved = np.zeros(len(rows), int), np.zeros(len(rows), bool)
-        for k in columns:
-            texts, codes = distinct(rows[str(k)])
-            keys = [folded(text) for text in texts]
-            named += np.array([key in self._worded_headings for key in keys], bool)[codes]
+        headings = [heading.lower() for heading in self._rows.headings]
+        words = from_texts([heading for heading in headings if heading and not VALUE.match(heading)])
+        found, is_moved = [], np.zeros(len(rows), bool)
+        for k in set(self._selection.columns) - set(self._rows.depths):
+            cells = pc.utf8_lower(texts_in(rows[str(k)]))
+            found.append(to_numpy(pc.index_in(cells, words), np.int64, missing=-1))
             if k not in self._spare:
-                moved |= np.array([key != folded(self._rows.headings[k]) for key in keys], bool)[codes]
-        for row in np.flatnonzero((named > 1) & moved).tolist():
-            cells = {folded(texts_in(rows[str(k)][row : row + 1])[0].as_py()) for k in columns}
-            if len(cells & self._worded_headings) > 1:
-                problem = "is a second header, with other columns or another order: give each table a file"
-                raise SccnfError(f"{self._rows.place}, {self._where(rows, row)} {problem}")
-
-    @cached_property
-    def _worded_headings(self) -> set[str]:
-        return {folded(heading) for heading in self._rows.headings if heading and not VALUE.match(heading)}
+                is_moved |= to_numpy(pc.not_equal(cells, text_scalar(headings[k])), np.bool_)
+        if not found:
+            return
+        last = np.max(found, axis=0)
+        has_two = np.any([(own >= 0) & (own != last) for own in found], axis=0)
+        if len(headers := np.flatnonzero(has_two & is_moved)):
+            problem = "is a second header, with other columns or another order: give each table a file"
+            raise SccnfError(f"{self._rows.place}, {self._where(rows, headers[0])} {problem}")
 
     def _parse(self, chunk: pa.Table) -> tuple[Block, dict[int, str]]:
         """Each row's values, and the faults by row."""

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 from itertools import chain, islice
@@ -18,6 +19,7 @@ from sccnf.files.paths import InputFile
 from sccnf.files.rows import Row, RowCleaner, RowSource, Selection, as_batch
 from sccnf.files.table import Array, Schema
 
+_PADDING = re.compile(r"[ \t]+")
 _AFTER_THE_END = "\0\n"  # only an open quote makes this part of a row
 
 
@@ -58,11 +60,11 @@ def _split_by_arrow(text: str, header: Header, places: dict[int, int], start: in
     ``places`` says where each wanted column stands. The result is None for text that Arrow would split otherwise
     than `csv` does, or in which a row takes several lines.
     """
-    if header.separator == " ":
-        is_padded = any(mark in f"\n{text}" for mark in ("  ", "\n ", " \n", "\t"))
-    else:
-        is_padded = '"' in text and ' "' in text
-    if is_padded or text[0] == "\ufeff":
+    if header.separator == " " and any(mark in f"\n{text}" for mark in ("  ", "\n ", " \n", "\t")):
+        if '"' in text:
+            return None
+        text = _PADDING.sub(" ", text).lstrip(" ").replace("\n ", "\n").replace(" \n", "\n")
+    if text[0] == "\ufeff" or (header.separator != " " and '"' in text and ' "' in text):
         return None
     data = (text + "\n").encode()  # an open quote swallows the added line
     ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))

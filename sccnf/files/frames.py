@@ -128,7 +128,6 @@ def _plain(column: Any) -> pa.Array:
     if list_depth(kind) or (pa.types.is_primitive(kind) and not pa.types.is_duration(kind)):
         return column.cast(pa.float64()) if pa.types.is_floating(kind) else column
     if is_text(column) or pa.types.is_decimal(kind):
-        column.validate(full=True)
         return column.cast(pa.string())
     return from_texts(list(map(as_text, column.to_pylist())))
 

@@ -1,7 +1,6 @@
 """Finding a table's header, and the separator of delimited text."""
 
 import csv
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -40,7 +39,10 @@ def split_lines(lines: Iterable[str], separator: str, start: int = 0) -> Iterato
         lines = (line.strip().replace("\t", " ") for line in lines)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     for cells in reader:
-        yield start + reader.line_num, [cell.strip() for cell in cells]
+        cells = [cell.strip() for cell in cells]
+        if separator == " " and cells[:1] in (["#"], ["##"], ["###"]):
+            cells[0] += " "  # as at the start of any other comment
+        yield start + reader.line_num, cells
 
 
 def sniff(lines: Sequence[str], schema: Schema, place: str, bare_row_names: bool = False) -> Header:
@@ -54,18 +56,19 @@ def sniff(lines: Sequence[str], schema: Schema, place: str, bare_row_names: bool
     for separator in _SEPARATORS:
         with suppress(csv.Error):  # under a wrong separator, a long line is one enormous cell
             splits[separator] = [row for row in split_lines(lines, separator) if any(row[1])]
-    if not splits or any("\0" in line for line in lines):
-        raise SccnfError(f"{place} is not a table of text: give CSV, TSV, Parquet, xlsx, JSON or npz")
     if " " in splits:  # a line with a tab is not parted by spaces, if it is the header
         spaced = [(line, cells) for line, cells in splits[" "] if "\t" not in lines[line - 1].strip()]
         splits[" "] = splits[" "] if spaced[:1] == splits[" "][:1] else spaced
     header = header_by_names(splits, schema, place)
     if header is None:
+        if not splits or any("\0" in line for line in lines):
+            raise SccnfError(f"{place} is not a table of text: give CSV (in UTF-8), TSV, Parquet, xlsx, JSON or npz")
         separator = next((mark for mark, rows in splits.items() if _splits_most(rows, mark)), ",")
         header = replace(header_by_shape(splits.get(separator, []), place), separator=separator)
     below = [row for row in splits[header.separator] if row[0] > header.line]
     if header.is_named and {len(cells) for _, cells in below} == {len(header.headings) + 1}:
-        is_quoted = lines[header.line - 1][0] == '"' and all(re.match(r'"\d+"', lines[line - 1]) for line, _ in below)
+        is_quoted = all(lines[line - 1][0] == '"' for line in (header.line, *dict(below)))
+        is_quoted = is_quoted and all(cells[0].isdecimal() for _, cells in below)
         if is_quoted or (bare_row_names and header.separator != "," and all(cells[-1] for _, cells in below)):
             return replace(header, headings=["", *header.headings])
     return header
@@ -99,7 +102,7 @@ def header_by_names(splits: dict[str, list[Row]], schema: Schema, place: str) ->
 
 def header_by_shape(rows: Sequence[Row], place: str) -> Header:
     """Return the last full row of words above the numbers, or numbered headings if there is none."""
-    rows = [row for row in rows if any(row[1]) and not is_comment(row[1])]
+    rows = [row for row in rows if any(row[1]) and not is_comment(row[1]) and row[1] != ["#"]]
     if not rows:
         raise SccnfError(f"{place} is empty")
     width = _usual_width(rows)

@@ -66,7 +66,7 @@ def from_arrays(mapping: Mapping[str, Any], schema: Schema, place: str, size: in
     shared = {name: _parse(name, named[name], schema) for name in shapes if len(shapes[name]) == schema.axes[name]}
     ids = None if "id" in schema.axes else named.get("id")
     if ids is not None and len(shape_of(ids)) != 1:
-        ids = np.ravel(np.asarray(ids))
+        ids = as_array(ids, "id").ravel()
     if ids is not None and shape_of(ids)[0] != count:
         raise SccnfError(f"{place} has {shape_of(ids)[0]} ids for {count} data sets")
 

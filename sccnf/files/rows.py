@@ -16,7 +16,7 @@ from sccnf.files.headings import folded
 from sccnf.files.table import Array
 
 Row = tuple[int, list[str]]  # a line number and its cells
-_COMMENT = re.compile(r"#+\s|#{1,3}$|sep=|```")  # also Excel's hint of the separator, and a Markdown fence
+_COMMENT = re.compile(r"#+\s|sep=|```")  # also Excel's hint of the separator, and a Markdown fence
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,7 @@ class RowCleaner:
         self._place, self._selection, self._where = place, selection, where
         self._keys = _keys(header)
         self._width = self._least_width = max((k + 1 for k, heading in enumerate(header) if heading), default=1)
+        self._has_numbers = any(map(VALUE.match, header))
         self._empty_line = 0
         self.order = list(range(len(header)))
 
@@ -110,8 +111,10 @@ class RowCleaner:
 
     def _order_in(self, cells: Sequence[str]) -> list[int] | None:
         """Where each column stands, if this row is another header with the same headings, as where files are joined."""
-        if len(cells) > len(self._keys) and cells[0] and not cells[0].strip("#"):
-            cells = cells[1:]  # the mark of a comment, between spaces
+        if not cells or (VALUE.match(cells[-1]) and not self._has_numbers):
+            return None
+        if cells[0].endswith(" "):  # the mark of a comment, between spaces
+            cells = cells[1:]
         count = len(self._keys)
         if any(cells[count:]) or _keys([next(filter(None, cells), "")])[0] not in self._keys:
             return None
@@ -131,7 +134,7 @@ class RowCleaner:
         if not is_comment(cells):
             return cells[0].startswith("#") and len(cells) == 1 < self._least_width
         first = self.order.index(0)
-        if not self._fits(cells) or first in self._selection.numeric or not cells[0].strip("#"):
+        if not self._fits(cells) or first in self._selection.numeric or cells[0].endswith(" "):
             return True
         given = [cell for k in self._selection.numeric if self.order[k] < len(cells) and (cell := cells[self.order[k]])]
         if not given or not (any(map(VALUE.match, given)) or {cell.lower() for cell in given} <= MISSING):

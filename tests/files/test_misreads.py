@@ -167,6 +167,7 @@ def test_a_whole_row_of_data_is_no_comment():
     assert read(text) == {"# 12": EXPECTED["a"], "b": EXPECTED["b"], "# 13": {"x": [None], "y": [None]}}
     assert read("x,y\n1,2\n# 9,9\n3,4\n") == read("x y\n1 2\n# 9 9\n# 9\n3 4\n") == {"0": EXPECTED["a"]}
     assert read("id x y\na 1 2\n# a 9 9\na 3 4\nb 5 6\n") == EXPECTED
+    assert list(read("id,x,y\n#,1,2\n#\n")) == ["#"] and "x is `#`" in read("x,y\n#,2\n1,2\n")["0"]
     with pytest.warns(SccnfWarning, match="line 3: `# 2` starts a whole row"):
         assert read("tube,x,y\n1,1,2\n# 2,3,4\n") == {"0": EXPECTED["a"]}
 
@@ -179,6 +180,10 @@ def test_text_in_each_encoding_keeps_its_letters(name):
             for sample_bytes in range(60, 64):
                 assert read(text.encode(encoding), sample_bytes=sample_bytes)[name] == EXPECTED["a"]
     assert read(f"\ufeff{text}".encode("utf-16-be"))[name] == EXPECTED["a"]
+
+
+def test_a_stray_control_character_does_not_make_a_table_binary():
+    assert read("id,note,x,y\na,se\0en,1,2\na,,3,4\nb,,5,6\n") == EXPECTED
 
 
 def zipped(*contents):
