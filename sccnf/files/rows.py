@@ -95,8 +95,8 @@ class RowCleaner:
                     problem = "an empty row may be missing values or not: write NA, or delete it"
                     raise SccnfError(f"{self._place}, {self._where(self._empty_line)}: {problem}")
                 if not self._fits(cells):
-                    counts = f"{len(cells)} cells, but should have {len(self.order)}"
-                    faults[len(kept)] = f"{self._where(line)} has {counts}"
+                    found = "1 cell" if len(cells) == 1 else f"{len(cells)} cells"
+                    faults[len(kept)] = f"{self._where(line)} has {found}, but should have {len(self.order)}"
                 cells = cells + [""] * (len(self.order) - len(cells))
                 kept.append([cells[self.order[k]] for k in self._selection.columns])
                 lines.append(line)

@@ -72,7 +72,7 @@ def test_a_folder_of_images_becomes_a_grid_of_the_same_samples(sccnf_field, tmp_
         ("train missing.npy -o a.sccnf", "cannot read missing.npy: No such file"),
         ("sample a.sccnf -o a.sccnf", "also an input"),
         ("train table.csv -o no/a.sccnf", "folder does not exist"),
-        ("train table.csv -o a.sccnf", "line 2, column `kind`"),
+        ("train table.csv -o a.sccnf", "line 2: `kind` is `a`"),
         ("sample table.csv -o a.npy", "not a .sccnf file"),
     ],
 )

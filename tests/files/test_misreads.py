@@ -326,7 +326,7 @@ def test_constants_from_plain_text(source, text, expected):
     np.testing.assert_equal({name: x.tolist() for name, x in read_constants(source).items()}, expected)
 
 
-@pytest.mark.parametrize(("text", "message"), [("1 2\n3\n4 5\n", "line 2 has 1 cells"), ("1 2\n3 x\n5 6\n", "is `x`")])
+@pytest.mark.parametrize(("text", "message"), [("1 2\n3\n4 5\n", "line 2 has 1 cell"), ("1 2\n3 x\n5 6\n", "is `x`")])
 def test_a_faulty_matrix_is_refused(text, message):
     with pytest.raises(SccnfError, match=message):
         read_constants(written(text, "a.txt"))

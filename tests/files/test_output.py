@@ -62,9 +62,9 @@ CHECKS = {"verdict": np.array(["ok"] * 5 + ["invalid"], object), "ess": NUMBERS}
 DRAWS["a"][5] = np.nan
 
 
-def write_draws(path, pieces=(slice(4), slice(4, 6))):
+def write_draws(path, chunks=(slice(4), slice(4, 6))):
     with writing_draws(path, SCHEMA) as write:
-        for rows in pieces:
+        for rows in chunks:
             write(IDS[rows], *({k: x[rows] for k, x in part.items()} for part in (DRAWS, PREDICTIVE, OBSERVED, CHECKS)))
     return path
 
@@ -106,10 +106,10 @@ def test_arviz_opens_and_summarises_the_netcdf(tmp_path):
     np.testing.assert_array_equal(data.sample_stats["ess"], NUMBERS)
 
 
-@pytest.mark.parametrize("pieces", [[slice(4)], [slice(6), slice(1)]])
-def test_draws_for_another_number_of_data_sets_are_not_kept(tmp_path, pieces):
+@pytest.mark.parametrize("chunks", [[slice(4)], [slice(6), slice(1)]])
+def test_draws_for_another_number_of_data_sets_are_not_kept(tmp_path, chunks):
     with pytest.raises(SccnfError, match="not 6"):
-        write_draws(tmp_path / "a.nc", pieces)
+        write_draws(tmp_path / "a.nc", chunks)
     assert not list(tmp_path.iterdir())
 
 
@@ -125,9 +125,9 @@ def write(name, is_killed):
     ids, x = np.arange(500).astype(str).astype(object), np.random.default_rng(0).normal(size=(500, 2))
     is_table = name.startswith("table")
     with writing_table(name) if is_table else writing_draws(name, DrawsSchema(4000, 2, {"x": []})) as write:
-        for piece in range(8):
+        for chunk in range(8):
             write({"id": ids, "x": x[:, 0]}) if is_table else write(ids.tolist(), {"x": x}, {}, {}, {"verdict": ids})
-            if is_killed and piece == 4:
+            if is_killed and chunk == 4:
                 os.kill(os.getpid(), signal.SIGKILL)
 
 if sys.argv[1] == "kill":
