@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 
+# Compiled code goes beside pytest's own cache, and not into the user's.
+os.environ.setdefault("SCCNF_CACHE", str(Path(__file__).parents[1] / ".pytest_cache" / "native"))
 torch.set_num_threads(1)  # the tests run in parallel processes instead
 
 

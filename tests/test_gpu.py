@@ -10,7 +10,7 @@ import torch
 import sccnf
 from benchmarks import common
 from tests.inference.test_posteriors import assert_matches, only_smc, tree_posterior  # noqa: F401
-from tests.runtime.test_density import HIDDEN_MARKOV
+from tests.ir.test_density import HIDDEN_MARKOV
 
 EXAMPLES = files("sccnf.models")
 RICH = """def f(t, y, k) = -k * y

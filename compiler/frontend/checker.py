@@ -83,7 +83,10 @@ class _ModelChecker(BlockChecker):
             hint = "a model needs something to infer, such as `mu ~ Normal(0, 1)`"
             raise CompileError("the model has no latent variable", replace(module.span, end=1), hint)
         self._check_given(variables)
-        return Program(body, module.span, variables, roles, self.constants, self.sizes, self.ranges, self.groupings)
+        only_index = self.open_labels is not None and len(self.groupings) == 1 and not self.other_label_uses
+        return Program(
+            body, module.span, variables, roles, self.constants, self.sizes, self.ranges, self.groupings, only_index
+        )
 
     def _note_roles(self, body: tuple[syntax.Statement, ...]) -> None:
         """From the text, so that an array has its role even where its loop is empty."""
@@ -252,7 +255,7 @@ class _ModelChecker(BlockChecker):
         scope.emit(Assign(target, Constant(chosen), target.span))
 
     def _labels(self, node: syntax.Labels, scope: Scope) -> None:
-        """Groups shape the graph, so they are constants of a signature rather than data."""
+        """Groups shape the graph, so they are constants of a shape signature. Without one, an example stands in."""
         name, count_name = node.target.name, node.size.text
         if len(node.target.axes) != 1 or isinstance(axis := node.target.axes[0], syntax.Slice):
             raise CompileError(
@@ -276,6 +279,10 @@ class _ModelChecker(BlockChecker):
             raise CompileError(f"the groups of `{name.text}` do not fit", node.span, hint)
         self.groupings[name.text] = Grouping(count_name, groups.astype(np.int64))
         self._bind_constant(name, groups)
+        if known is None and count_name not in self.given and 0 < count <= rows:
+            binding = self.top.names[name.text]
+            assert isinstance(binding, Binding)
+            self.open_labels, self.open_groups = binding, count
 
 
 def _fit_distribution(distribution: Distribution, target: Elements) -> Distribution:

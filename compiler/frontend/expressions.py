@@ -3,6 +3,7 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from sccnf.compiler.frontend import arrays, indexing, library, syntax
 from sccnf.compiler.frontend.families import FAMILIES, WRAPPERS
 from sccnf.compiler.frontend.habits import FOREIGN_NAMES
 from sccnf.compiler.frontend.primitives import OPERATORS
-from sccnf.compiler.frontend.program import Assign, Constant, Elements, Expr, Ints, Shape, Variable, whole
+from sccnf.compiler.frontend.program import Apply, Assign, Constant, Elements, Expr, Ints, Shape, Variable, whole
 from sccnf.compiler.frontend.scope import EVERY_PASS, Binding, Closure, Effort, Scope
 
 _NAMED_NUMBERS = {"pi": np.pi, "inf": np.inf, "True": 1.0, "False": 0.0}
@@ -26,6 +27,9 @@ class ExpressionChecker(ABC):
         self.effort = Effort()
         # Where the loops now running have relied on the length of an array's axis.
         self.measured: dict[tuple[Variable, int], Span] = {}
+        # Labels that no data have given yet, their number of groups, and their uses other than as an index.
+        self.open_labels: Binding | None = None
+        self.open_groups = self.other_label_uses = 0
 
     @abstractmethod
     def call_defined(self, closure: Closure, call: syntax.Call, scope: Scope) -> Expr:
@@ -110,6 +114,7 @@ class ExpressionChecker(ABC):
             visible = [known for outer in scope.chain() for known in outer.names]
             advice = "define it above this line; data needs `input` or `const`, and a loop's bare names end with it"
             raise CompileError(f"`{name.text}` is not defined", name.span, did_you_mean(name.text, visible, advice))
+        self.other_label_uses += found is self.open_labels
         return found
 
     def _name(self, name: syntax.Name, scope: Scope) -> Expr:
@@ -139,7 +144,35 @@ class ExpressionChecker(ABC):
         if not base.shape:
             return arrays.reshape(self.expression(node.base, scope), (1,) * len(node.axes))
         self._note_lengths(base, node.axes, node.span, scope)
-        return indexing.select(base, rows, self.axes(node.axes, base.shape, scope), name, node.span)
+        axes = self.axes(node.axes, base.shape, scope)
+        selected = indexing.select(base, rows, axes, name, node.span)
+        by_label = self._by_label(node, base, rows, axes, scope)
+        if by_label is None:
+            return selected
+        self.other_label_uses -= 1
+        passes = np.arange(len(scope.passes))
+        target = whole(Variable(node.span.text, node.span, selected.shape, len(passes)), passes)
+        scope.emit(Assign(target, selected, node.span, by_label))
+        return target
+
+    def _by_label(
+        self, node: syntax.Index, base: Expr | Variable, passes: Ints, axes: list[indexing.Axis], scope: Scope
+    ) -> Apply | None:
+        """For a subscript such as ``a[g]`` or ``a[g[i], 0]``, its ``Assign.by_label``."""
+        labels = self.open_labels
+        if labels is None or isinstance(base, Constant) or any(x.values is None or x.computed for x in axes):
+            return None
+        for k, axis in enumerate(node.axes):
+            name, subscript = (axis.base, axis.axes) if isinstance(axis, syntax.Index) else (axis, ())
+            if isinstance(name, syntax.Name) and scope.find(name.text) is labels and base.shape[k] == self.open_groups:
+                numbers = arrays.constant(np.arange(labels.value.shape[0]))
+                own_axes = self.axes(subscript, numbers.shape, scope)
+                rows = indexing.select(numbers, EVERY_PASS, own_axes, name.text, axis.span)
+                index = indexing.Axis(arrays.numbering(rows.shape)[None], axis.span, computed=rows)
+                with suppress(CompileError):  # past the limit on elements, each grouping is compiled on its own
+                    chosen = indexing.select(base, passes, [*axes[:k], index, *axes[k + 1 :]], name.text, node.span)
+                    return chosen if isinstance(chosen, Apply) else None
+        return None
 
     def _note_lengths(
         self, base: Expr | Variable, nodes: Sequence[syntax.Expression | syntax.Slice], span: Span, scope: Scope

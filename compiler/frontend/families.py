@@ -1,4 +1,4 @@
-"""Signatures of the distributions. Each has a kernel of the same name in the runtime."""
+"""Signatures of the distributions. Each has formulas of the same name in `ir/distributions/`."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ import numpy as np
 
 @dataclass(frozen=True, slots=True)
 class Domain:
-    """The values that a parameter may take. ``contains`` works on NumPy arrays and tensors alike."""
+    """The values that a parameter may take. ``contains`` works on NumPy's arrays and the IR's alike."""
 
     description: str
     contains: Callable[[Any], Any]
@@ -20,8 +20,8 @@ REAL = Domain("finite", lambda x: abs(x) < np.inf)
 POSITIVE = Domain("positive and finite", lambda x: (x > 0) & (x < np.inf))
 NON_NEGATIVE = Domain("finite and not negative", lambda x: (x >= 0) & (x < np.inf))
 PROBABILITY = Domain("between 0 and 1", lambda x: (x >= 0) & (x <= 1))
-COUNT = Domain("a whole number, 0 or more", lambda x: (x >= 0) & (x % 1 == 0))
-EXTENDED = Domain("a number", lambda x: x == x)
+COUNT = Domain("a whole number, 0 or more", lambda x: (x >= 0) & (x % 1 <= 0))
+EXTENDED = Domain("a number", lambda x: x <= np.inf)
 VECTOR = Domain("finite", REAL.contains, axes=1)
 POSITIVE_VECTOR = Domain("positive and finite", POSITIVE.contains, axes=1)
 WEIGHTS = Domain("finite and not negative", NON_NEGATIVE.contains, axes=1)

@@ -130,9 +130,12 @@ class Distribution:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Assign:
+    """If group labels index the ``value``, ``by_label`` is the same as a `choose` whose index is the labels' row."""
+
     target: Elements
     value: Expr
     span: Span
+    by_label: Apply | None = None
 
     def operands(self) -> tuple[Expr, ...]:
         return (self.value,)
@@ -234,6 +237,7 @@ class Program:
         variables: The arrays that hold random or given elements, and the reports, in order of declaration.
         roles: What each of them holds: any of the sites' roles, and `report`.
         ranges: For each size, the range that the model says training should cover, if it says so.
+        labels_only_index: There is one grouping, whose labels are an example and appear only in ``Assign.by_label``.
     """
 
     body: Body
@@ -244,6 +248,7 @@ class Program:
     sizes: Mapping[str, int] = field(default_factory=dict)
     ranges: Mapping[str, tuple[int, int] | None] = field(default_factory=dict)
     groupings: Mapping[str, Grouping] = field(default_factory=dict)
+    labels_only_index: bool = False
 
     @property
     def results(self) -> tuple[str, ...]:

@@ -1,41 +1,29 @@
-"""A model at one signature, on one device: simulation and density as two readings of its program.
+"""A model at one shape signature, on one device, with the back end that suits each query.
 
-Arguments share two flat layouts. ``data`` is (data elements, sets), NaN where blank. ``u`` is
-(nodes, draws, sets): the unconstrained coordinates of the latents that the flow draws, in the mask's order.
+Tensors are float64. ``data`` is (data elements, sets), with NaN where blank. Whatever differs between draws ends in
+(draws, sets), as ``u`` does, which is (nodes, draws, sets).
 """
 
+import copy
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sccnf.compiler.analysis.graph import bounds_of_latent
+from sccnf.backends.executable import Backend, Executable, Query
 from sccnf.compiler.analysis.masks import Mask
-from sccnf.compiler.analysis.tape import Call, Realise, Tape, record
-from sccnf.compiler.frontend.program import Distribution, Expr, Site, whole
-from sccnf.devices import add_at
-from sccnf.runtime.kernel import Kernel
-from sccnf.runtime.laws import bind, undefined_where
-from sccnf.runtime.machine import Store, TensorMachine, join
-from sccnf.runtime.summation import Summation
-from sccnf.runtime.supports import Region
+from sccnf.compiler.frontend.program import Apply, Site, walk
+from sccnf.compiler.ir import ode, queries
+from sccnf.compiler.ir.density import Density
 
-Values = Mapping[Expr, Tensor]
-_WORK_OF_AN_ODE_STATE = 3000
-
-
-@dataclass(frozen=True)
-class Term:
-    """One site's part of the density. ``log_prob`` has an entry for each factor, 0 for one that is left out."""
-
-    log_prob: Tensor
-    kernel: Kernel | None = None
-    counted: Tensor | None = None
-    value: Tensor | None = None
+Kept = TypeVar("Kept")
+_WORK_OF_AN_ODE_STATE = 3000  # elements: about 50 steps of 7 slopes and their sums
 
 
 @dataclass(frozen=True)
@@ -49,258 +37,142 @@ class Simulation:
 
 
 class Instance:
-    def __init__(self, mask: Mask, device: torch.device) -> None:
-        self.mask, self.inverse, self.graph = mask, mask.inverse, mask.inverse.graph
-        self.program, self.store = self.graph.program, Store(device)
-        self.sites = self.program.body.sites
-        self.distributions = {
-            site: site.distribution for site in self.sites if site.distribution and site.role != "input"
-        }
-        is_summed = self.inverse.hidden and self.program.has_density
-        self.summation = Summation(self.inverse, self.store) if is_summed else None
+    """``backend`` is for tests and benchmarks. Left to itself, each query takes the faster one that can run it."""
 
-        # Where each latent is found among the flow's nodes, then the discrete latents, then one zero.
-        rows = mask.node_of[:-1].copy()
-        rows[list(self.inverse.hidden)] = len(mask) + np.arange(len(self.inverse.hidden))
-        is_barren = rows < 0
-        rows[is_barren] = len(mask) + len(self.inverse.hidden)
-        self.nodes, self._rows = self.store.tensor(mask.latents), self.store.tensor(rows)
-        self._barren = {
-            site: self.store.tensor(is_barren[self.graph.latents.of(site)[:, :1]])[..., None]
-            for site in self.graph.latents.sites
-            if is_barren[self.graph.latents.slices[site]].any()
-        }
-        self._scored = [site for site in self.distributions if site not in self._barren or not self._barren[site].all()]
-        self.wholes = {name: whole(variable) for name, variable in self.program.variables.items() if variable.size}
+    def __init__(self, mask: Mask, device: torch.device, backend: Backend = "auto") -> None:
+        self.density, self.device, self.backend = Density(mask), device, backend
+        self.mask, self.inverse, self.graph = mask, mask.inverse, mask.inverse.graph
+        self.program, self.sites = self.graph.program, self.density.sites
+        self._effort = ode.Effort()
+        self._kept: dict[Hashable, Any] = {}
+        self._lock = threading.RLock()
+
+    def once(self, key: Hashable, make: Callable[[], Kept]) -> Kept:
+        """What ``make`` returned when it was first called with this key."""
+        if key not in self._kept:
+            with self._lock:
+                if key not in self._kept:
+                    self._kept[key] = make()
+        return self._kept[key]
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        return torch.tensor(np.ascontiguousarray(array), device=self.device)
+
+    @cached_property
+    def rough(self) -> "Instance":
+        """The same model with ODEs solved quickly, for work that only steers a search or trains a guide."""
+        if not self.ode_states:
+            return self
+        other = copy.copy(self)
+        other._effort = ode.ROUGH
+        return other
+
+    @cached_property
+    def _calls(self) -> list[tuple[int, Apply]]:
+        """Each function call, with the passes of its statement."""
+        return [
+            (len(statement.target.coordinates[0]), expr)
+            for statement in self.program.body.statements
+            for expr in walk(*statement.operands())
+            if isinstance(expr, Apply)
+        ]
 
     @cached_property
     def elements(self) -> int:
-        """About how many numbers one draw's density touches, by which batches are sized."""
-        widest = max((math.prod(step.shape) for _, step, _ in self._density_tape.steps), default=1)
-        return (len(self.graph.data) + len(self.mask) + widest) * (self.summation.combinations if self.summation else 1)
+        """About how many numbers one draw's density touches."""
+        widest = max((passes * math.prod(call.shape) for passes, call in self._calls), default=1)
+        combinations = self.density.enumeration.combinations if self.density.enumeration else 1
+        return (len(self.graph.data) + len(self.mask) + widest) * combinations
 
     @cached_property
     def ode_states(self) -> int:
-        calls = [step for _, step, _ in self._density_tape.steps if isinstance(step, Call) and step.expr.derivative]
-        return sum(step.shape[0] * math.prod(step.expr.operands[0].shape) for step in calls)
+        return sum(passes * math.prod(x.operands[0].shape) for passes, x in self._calls if x.derivative is not None)
 
     @property
     def work(self) -> int:
         """The same as a measure of time rather than memory, by which budgets are set."""
         return self.elements + _WORK_OF_AN_ODE_STATE * self.ode_states
 
-    def run(self, tape: Tape, realise: Callable[[Realise, Sequence[Tensor]], Tensor]) -> Values:
-        return tape.run(TensorMachine(self.store, realise))
+    def run(
+        self,
+        query: Query,
+        inputs: Mapping[Any, Tensor],
+        fixed: Mapping[Any, Tensor],
+        *settings: Hashable,
+        is_brief: bool = False,
+    ) -> dict[Any, Tensor]:
+        """Run ``query(density, arrays, *settings)`` for each draw of each data set.
 
-    def record(self, needs: Callable[[Site], tuple[Expr, ...]], outputs: Sequence[Expr]) -> Tape:
-        return record(self.program.body, needs, outputs)
+        Args:
+            inputs: Shaped (..., draws, sets), as the results are. Either of the two may be 1 for all.
+            fixed: The same for all draws, shaped (..., sets).
+            is_brief: The work is too little to be worth compiling.
+        """
+        shapes = [(key, x.shape[:-2]) for key, x in inputs.items()]
+        fixed_shapes = [(key, x.shape[:-1]) for key, x in fixed.items()]
+        needs_graph = torch.is_grad_enabled() and any(x.requires_grad for x in (*inputs.values(), *fixed.values()))
+        backend: Backend = "torch" if needs_graph or (is_brief and self.backend == "auto") else self.backend
 
-    def part(self, flat: Tensor, site: Site) -> Tensor:
-        """A site's share of all data or all latent coordinates, (count, draws, sets), in the site's shape."""
-        numbering = self.graph.data if site.is_data else self.graph.latents
-        shape = site.shape
-        if not site.is_data and site.event and site.distribution:
-            shape = (*shape[: -2 if site.distribution.support.kind.startswith("correlation") else -1], -1)
-        return flat[numbering.slices[site]].unflatten(0, shape)
+        def build() -> Executable:
+            def ask(density: Density, arrays: queries.Arrays) -> queries.Arrays:
+                return query(density, arrays, *settings)
 
-    def in_passes(self, value: Tensor, step: Realise) -> Tensor:
-        if (passes := step.passes) is None or len(value) == 1:
-            return value
-        return value.index_select(0, self.store.once(step, lambda: self.store.tensor(passes)))
+            return Executable(self.density, ask, dict(shapes), dict(fixed_shapes), self._effort, self.device, backend)
 
-    def named(self, values: Values, names: Sequence[str], draws: int, sets: int) -> dict[str, Tensor]:
-        """Whole arrays, each shaped (*shape, draws, sets)."""
-        empty = torch.zeros((), dtype=torch.float64, device=self.store.device)
-        found = {name: values[self.wholes[name]][0] if name in self.wholes else empty for name in names}
-        return {name: x.expand(*self.program.variables[name].shape, draws, sets) for name, x in found.items()}
+        return self.once((query, settings, *shapes, None, *fixed_shapes, self._effort, backend), build)(inputs, fixed)
 
-    # Simulation
+    def part(self, data: Tensor, site: Site) -> Tensor:
+        """A site's rows of the flat data, in the site's shape."""
+        return data[self.graph.data.slices[site]].unflatten(0, site.shape)
 
-    @cached_property
-    def _simulation_tape(self) -> Tape:
-        return self.record(Site.operands, [*(site.target for site in self.sites), *self.wholes.values()])
+    def inputs_in(self, data: Tensor) -> dict[Hashable, Tensor]:
+        """What ``simulate`` needs to be given, to keep the design of these data sets."""
+        given: dict[Hashable, Tensor] = {x: self.part(data[:, None], x) for x in self.sites if x.role == "input"}
+        if self.density.labelling is not None:
+            given["labels"] = data[len(self.graph.data) :, None]
+        return given
 
-    def simulate(self, sets: int, inputs: Mapping[Site, Tensor]) -> Simulation:
-        """Draw everything but the given ``inputs``, each shaped (*site.shape, 1, sets)."""
-        coordinates = torch.zeros(len(self.graph.latents), 1, sets, dtype=torch.float64, device=self.store.device)
+    def seeds(self, draws: int, sets: int) -> Tensor:
+        """Fresh ones from torch's own generator."""
+        return torch.rand(draws, sets, dtype=torch.float64, device=self.device)
 
-        def realise(step: Realise, operands: Sequence[Tensor]) -> Tensor:
-            site = step.site
-            if site in inputs:
-                return self.in_passes(inputs[site], step)
-            if site.distribution is None:
-                return operands[0].expand(*step.shape, 1, sets)
-            u, value = draw_site(site, site.distribution, operands, (*step.shape, 1, sets))
-            if u is not None:
-                self.part(coordinates, site)[slice(None) if step.passes is None else step.passes.tolist()] = u
-            return value
-
-        values = self.run(self._simulation_tape, realise)
-        data = join([coordinates[:0], *(values[site.target] for site in self.graph.data.sites)])[:, 0]
-        named = self.named(values, list(self.program.variables), 1, sets)
-        failures = {
-            site: ~join([values[site.target]])[:, 0].isfinite().all(0) for site in self.sites if site not in inputs
-        }
-        return Simulation(
-            coordinates[self.nodes], data, {k: x[..., 0, :].movedim(-1, 0) for k, x in named.items()}, failures
-        )
-
-    # Density in unconstrained space
-
-    @cached_property
-    def _density_tape(self) -> Tape:
-        return self.record(bounds_of_latent, [x for site in self._scored for x in (site.target, *site.operands())])
-
-    def coordinates(self, u: Tensor, discrete: Tensor | None = None) -> Tensor:
-        """All latents in order of declaration, with 0 for the barren ones."""
-        parts = [u] if discrete is None else [u, discrete]
-        return (join([*parts, u.new_zeros(1, 1, 1)]) if self._barren else join(parts)).index_select(0, self._rows)
-
-    def run_given(self, tape: Tape, coordinates: Tensor, data: Tensor) -> tuple[Values, Tensor | None]:
-        """Run a tape whose sites need only their bounds. Blanks are filled, so that no NaN reaches a gradient."""
-        filled = data.nan_to_num(1.0, math.inf, -math.inf)[:, None]
-
-        def realise(step: Realise, bounds: Sequence[Tensor]) -> Tensor:
-            value = self.in_passes(self.part(filled if step.site.is_data else coordinates, step.site), step)
-            return value if step.site.is_data else region_of(step.site, bounds).constrain(value)
-
-        machine = TensorMachine(self.store, realise)
-        return tape.run(machine), machine.unsolved
-
-    def evaluate(
-        self, u: Tensor, data: Tensor, discrete: Tensor | None
-    ) -> tuple[dict[Site, Term], Values, Tensor | None]:
-        """The density given the ``discrete`` latents too; all operands; and where an ODE solver gave up."""
-        coordinates, is_blank = self.coordinates(u, discrete), data.isnan()[:, None]
-        has_blanks, terms = bool(is_blank.any()), {}
-        values, unsolved = self.run_given(self._density_tape, coordinates, data)
-        for site in self._scored:
-            kernel, invalid = bind(self.distributions[site], values)
-            x, counted = values[site.target], None
-            if site.is_data or site.is_discrete:
-                log_prob = masked_log_prob(kernel, x)
-            else:
-                log_prob = kernel.log_prob_unconstrained(self.part(coordinates, site), x)
-            log_prob = undefined_where(invalid, log_prob).flatten(0, -3)
-            if site.is_data and has_blanks:
-                counted = ~is_blank[self.graph.data.slices[site]].unflatten(0, (site.factors, -1))[:, 0]
-            elif site in self._barren:
-                counted = ~self._barren[site]
-            terms[site] = Term(log_prob if counted is None else torch.where(counted, log_prob, 0.0), kernel, counted, x)
-        return terms, values, unsolved
-
-    def _enumerated(self, summation: Summation, u: Tensor, data: Tensor) -> tuple[dict[Site, Tensor], Tensor | None]:
-        """Each site's terms, shaped (factors, combinations of discrete states, draws, sets)."""
-        draws, sets = u.shape[1:]
-        discrete = summation.values.repeat_interleave(draws, 1)[..., None]
-        terms, _, unsolved = self.evaluate(u.repeat(1, summation.combinations, 1), data, discrete)
-        if unsolved is not None and len(unsolved) > 1:
-            unsolved = unsolved.unflatten(0, (-1, draws)).any(0)
-        full = (-1, summation.combinations * draws, sets)
-        return {
-            site: impossible_if_undefined(x.log_prob).expand(full).unflatten(1, (-1, draws))
-            for site, x in terms.items()
-        }, unsolved
-
-    def terms(self, u: Tensor, data: Tensor) -> tuple[dict[Site, Term], Tensor | None]:
-        """The density site by site, NaN where it is undefined; and where an ODE solver gave up."""
-        if self.summation is None:
-            terms, _, unsolved = self.evaluate(u, data, None)
-            return terms, unsolved
-        enumerated, unsolved = self._enumerated(self.summation, u, data)
-        return {site: Term(total) for site, total in self.summation.marginalise(enumerated).items()}, unsolved
-
-    def scopes(self, site: Site) -> Sequence[Iterable[int]]:
-        """The latents in each factor of a site's term, or in all of them."""
-        return self.summation.scopes(site) if self.summation else self.graph.scopes(site).tolist()
+    def simulate(self, sets: int, given: Mapping[Hashable, Tensor], seeds: Tensor | None = None) -> Simulation:
+        """Draw every site that is not ``given``, as (*site.shape, 1, sets). ``seeds`` is (1, sets)."""
+        found = self.run(queries.simulate, {"seed": self.seeds(1, sets) if seeds is None else seeds, **given}, {})
+        values = {key[1]: x[..., 0, :].movedim(-1, 0) for key, x in found.items() if isinstance(key, tuple)}
+        failures = {site: found[site][0] != 0 for site in self.sites if site in found}
+        return Simulation(found["u"], found["data"][:, 0], values, failures)
 
     def log_joint(self, u: Tensor, data: Tensor) -> Tensor:
         """log p(u, data), shaped (draws, sets), with discrete and barren latents summed out.
 
-        Where the model is undefined the density is 0. NaN means that it could not be computed.
+        Where the model is undefined the density is 0. NaN means that it could not be computed. It has a first
+        derivative by ``u``.
         """
-        terms, unsolved = self.terms(u, data)
-        total = impossible_if_undefined(
-            sum((term.log_prob.sum(0) for term in terms.values()), u.new_zeros(u.shape[1:]))
-        )
-        return total if unsolved is None else total.masked_fill(unsolved, math.nan)
+        if torch.is_grad_enabled() and u.requires_grad and not data.requires_grad:
+            return _LogJoint.apply(u.expand(-1, -1, max(u.shape[-1], data.shape[-1])), data, self)
+        return self.run(queries.log_joint, {"u": u}, {"data": data})["log_prob"]
 
-    def draw_discrete(self, u: Tensor, data: Tensor) -> Tensor:
-        if self.summation is None:
-            return u.new_zeros(len(self.inverse.hidden), 1, 1)
-        return self.summation.draw(self._enumerated(self.summation, u, data)[0])
+    def log_joint_and_gradient(self, u: Tensor, data: Tensor) -> tuple[Tensor, Tensor]:
+        found = self.run(queries.log_joint_and_gradient, {"u": u}, {"data": data})
+        return found["log_prob"], found["gradient"]
 
-    # From the flow's draws to results
-
-    @cached_property
-    def _results_tape(self) -> Tape:
-        outputs = [self.wholes[name] for name in self.program.results if name in self.wholes]
-        return self.record(lambda site: site.operands() if site in self._barren else bounds_of_latent(site), outputs)
-
-    def results(self, u: Tensor, data: Tensor) -> dict[str, Tensor]:
+    def results(self, u: Tensor, data: Tensor, seeds: Tensor | None = None) -> dict[str, Tensor]:
         """Latents in their own units and reports, (*shape, draws, sets). The rest is drawn here, exactly."""
-        coordinates = self.coordinates(u, self.draw_discrete(u, data))
-
-        def realise(step: Realise, operands: Sequence[Tensor]) -> Tensor:
-            site = step.site
-            given = self.in_passes(self.part(data[:, None] if site.is_data else coordinates, site), step)
-            if site.is_data:
-                return given
-            if site not in self._barren:
-                return region_of(site, operands).constrain(given)
-            distribution = self.distributions[site]
-            region = Region.of(distribution.support, dict(zip(distribution.operands(), operands, strict=True)))
-            is_barren = self._barren[site].reshape(
-                len(site.target.coordinates[0]), *distribution.batch, *[1] * (len(distribution.event) + 2)
-            )
-            drawn = draw_site(site, distribution, operands, (*step.shape, *u.shape[1:]))[1]
-            return torch.where(self.in_passes(is_barren, step), drawn, region.constrain(given))
-
-        arrays = self.named(self.run(self._results_tape, realise), self.program.results, *u.shape[1:])
-        return self.blanked(arrays, data)
-
-    def blanked(self, arrays: Mapping[str, Tensor], data: Tensor) -> dict[str, Tensor]:
-        """With NaN in the reports that read a blank, which a comparison would otherwise swallow."""
-        reports = self.graph.report_data if data.isnan().any() else {}
-        return {
-            name: x.masked_fill(self._reads_blank(name, data), math.nan) if name in reports else x
-            for name, x in arrays.items()
-        }
-
-    def _reads_blank(self, report: str, data: Tensor) -> Tensor:
-        sets = self.graph.report_data[report]
-        edges = [(place, number) for place, numbers in enumerate(sets.flat) for number in numbers]
-        places, numbers = self.store.tensor(np.array(edges, np.int64).reshape(-1, 2).T)
-        counts = add_at(data.new_zeros(sets.size, data.shape[1]), places, data[numbers].isnan().double())
-        return counts.view(*sets.shape, 1, -1) > 0
-
-    def is_barren(self, site: Site) -> Tensor | None:
-        """Which of a site's factors are drawn from their priors, shaped (factors, 1, 1); ``None`` for none."""
-        return self._barren.get(site)
+        seeds = self.seeds(u.shape[1], max(u.shape[2], data.shape[1])) if seeds is None else seeds
+        return self.run(queries.results, {"u": u, "seed": seeds}, {"data": data})
 
 
-def impossible_if_undefined(log_prob: Tensor) -> Tensor:
-    return log_prob.nan_to_num(-math.inf, -math.inf, -math.inf)
+class _LogJoint(torch.autograd.Function):
+    """Hands autograd the IR's own gradient, so that it need not record every operation."""
 
+    @staticmethod
+    def forward(ctx: Any, u: Tensor, data: Tensor, instance: Instance) -> Tensor:
+        log_prob, gradient = instance.log_joint_and_gradient(u, data)
+        ctx.save_for_backward(gradient)
+        return log_prob.clone()
 
-def masked_log_prob(kernel: Kernel, x: Tensor) -> Tensor:
-    """The density, which is 0 outside the support."""
-    outside, log_prob = kernel.sum_event(~kernel.contains(x), x).bool(), kernel.log_prob(x)
-    return torch.where(outside, -math.inf, log_prob) if outside.any() else log_prob
-
-
-def region_of(site: Site, bounds: Sequence[Tensor]) -> Region:
-    if site.distribution is None or site.is_discrete:
-        return Region("integer")
-    return Region.of(site.distribution.support, dict(zip(site.distribution.bounds(), bounds, strict=True)))
-
-
-def draw_site(
-    site: Site, distribution: Distribution, operands: Sequence[Tensor], shape: tuple[int, ...]
-) -> tuple[Tensor | None, Tensor]:
-    """A site's unconstrained coordinates, if it has any, and its value."""
-    kernel, invalid = bind(distribution, dict(zip(distribution.operands(), operands, strict=True)), for_sampling=True)
-    if site.role != "latent":
-        return None, undefined_where(invalid, kernel.sample(shape))
-    u = undefined_where(invalid, kernel.sample_unconstrained(shape))
-    return u, kernel.region.constrain(u)
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, weight: Tensor) -> tuple[Tensor, None, None]:
+        return torch.where(weight != 0, ctx.saved_tensors[0] * weight, 0.0), None, None

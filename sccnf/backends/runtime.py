@@ -6,6 +6,7 @@ from functools import cached_property
 
 import torch
 
+from sccnf.backends.executable import Backend
 from sccnf.backends.instance import Instance
 from sccnf.compiler.analysis.masks import build_mask
 from sccnf.compiler.driver import Compilation
@@ -22,12 +23,13 @@ class Runtime:
     device: torch.device
     mask_kind: str = "faithful"
     mask_seed: int = 0
+    backend: Backend = "auto"
     _instances: OrderedDict[ShapeSignature, Instance] = field(default_factory=OrderedDict, init=False)
 
     def at(self, signature: ShapeSignature) -> Instance:
         if signature not in self._instances:
             mask = build_mask(self.compilation.at(signature), self.mask_kind, self.mask_seed)
-            self._instances[signature] = Instance(mask, self.device)
+            self._instances[signature] = Instance(mask, self.device, self.backend)
             if len(self._instances) > _KEPT_INSTANCES:
                 self._instances.popitem(last=False)
         self._instances.move_to_end(signature)

@@ -19,7 +19,6 @@ from sccnf.guide.training import Trained
 from sccnf.results.answers import Answers
 from sccnf.results.predictive import add_data, add_predictive
 from sccnf.results.shapes import Shapes
-from sccnf.runtime.padding import merge_by_padding
 from sccnf.samplers import predictive_check as surprise
 from sccnf.samplers.boundary_check import cut_short, impossible_because
 from sccnf.samplers.importance import FlowProposal, batch_size, first_draws
@@ -103,7 +102,7 @@ class Answerer:
 
     def _targets(self, table: DataSets, chosen: Array) -> Iterator[tuple[Group, Array, Target]]:
         posterior, groups = self.trained.posterior, restricted(table.groups, chosen)
-        for group in merge_by_padding(posterior.runtime, groups) if posterior.ignores_blank_rows else groups:
+        for group in groups:
             instance, device = posterior.indices(group.signature).instance, group.data.device
             held = 64 * len(instance.mask) + 8 * len(instance.graph.data) + 2 * instance.elements
             for part in slices(len(group.rows), sets_at_once(held, device)):

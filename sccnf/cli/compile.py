@@ -12,7 +12,9 @@ def register(commands: Commands) -> None:
     add_model(parser)
     parser.add_argument("--data", metavar="TABLE", help="take sizes and groups from this table's first data set")
     add_columns(parser)
-    parser.add_argument("--json", action="store_true", help="list the graph and its inverse element by element")
+    listings = parser.add_mutually_exclusive_group()
+    listings.add_argument("--json", action="store_true", help="list the graph and its inverse element by element")
+    listings.add_argument("--ir", action="store_true", help="print the log density as the back ends receive it")
     parser.add_argument("--plot", metavar="FILE", help="draw graph, inverse and mask to a .png, .svg or .pdf file")
 
 
@@ -33,4 +35,9 @@ def run(options: argparse.Namespace) -> None:
         kind, figure = picture_format(options.plot), draw(inverse)
         with replacing(options.plot) as file:
             figure.savefig(file, format=kind, dpi=110)
+    if options.ir:
+        from sccnf.compiler.ir.listing import density_listing
+
+        print(density_listing(inverse))
+        return
     print(json.dumps(as_json(inverse)) if options.json else as_text(inverse))

@@ -1,7 +1,7 @@
 """Binding a user's arrays to a model: sizes, groups, shapes and supports."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -21,6 +21,8 @@ from sccnf.devices import HOST
 from sccnf.errors import SccnfError
 from sccnf.files.data import Data, read_chunks
 from sccnf.files.table import UNLIMITED, Array, Block, Headings, Table
+
+_Part = tuple[Block, ShapeSignature, Labels]
 
 
 @dataclass(frozen=True)
@@ -62,19 +64,44 @@ class Binder(Signatures):
             raise SccnfError("the model observes nothing: write `observe` before each statement about data")
         instance = self.runtime.at(ShapeSignature())
         latents = {name for name, roles in self.example.roles.items() if roles == {"latent"}}
-        informed = {site.name for site in instance.sites if (x := instance.is_barren(site)) is None or not x.all()}
+        informed = {site.name for site in instance.sites if not instance.density.is_all_barren(site)}
         schema = replace(schema, informed=frozenset(latents & informed), uninformed=frozenset(latents - informed))
         return map(self._bound, read_chunks(data, schema, size, columns))
 
     def _bound(self, table: Table) -> DataSets:
         faults, groups = dict(table.faults), []
-        for block, signature, labels in self.split(table, faults):
+        for block, signature, labels in self._joined_across_groupings(self.split(table, faults)):
             try:
                 groups.append(self._group(block, signature, labels, faults))
             except SccnfError as error:
                 reason = f"{error.span}: {error.message}" if isinstance(error, CompileError) else str(error)
                 faults |= dict.fromkeys(block.rows.tolist(), reason)
         return DataSets(table.ids, merged([group for group in groups if len(group.rows)]), faults)
+
+    def _joined_across_groupings(self, parts: Iterable[_Part]) -> Iterator[_Part]:
+        """Where the model can read its labels with the data, they leave the signature and become an array."""
+        alike: dict[object, list[_Part]] = defaultdict(list)
+        for block, signature, labels in parts:
+            shared = ShapeSignature(signature.sizes)
+            if not signature.groups or not self._reads_labels(shared):
+                yield block, signature, labels
+                continue
+            ((name, groups),) = signature.groups
+            arrays = {**block.arrays, name: np.tile(groups, (len(block.rows), 1))}
+            key = (shared, *labels.items(), *((name, x.shape[1:]) for name, x in arrays.items()), *block.censored)
+            alike[key].append((Block(block.rows, arrays, block.censored), shared, labels))
+        for same in alike.values():
+            blocks, (first, signature, labels) = [part[0] for part in same], same[0]
+            rows = np.concatenate([x.rows for x in blocks])
+            arrays = {name: np.concatenate([x.arrays[name] for x in blocks]) for name in first.arrays}
+            censored = {name: np.concatenate([x.censored[name] for x in blocks]) for name in first.censored}
+            yield Block(rows, arrays, censored).take(rows.argsort()), signature, labels
+
+    def _reads_labels(self, signature: ShapeSignature) -> bool:
+        try:
+            return self.example.labels_only_index and self.runtime.at(signature).density.labelling is not None
+        except SccnfError:  # each data set then gets the error that its own grouping gives
+            return False
 
     def _group(self, block: Block, signature: ShapeSignature, labels: Labels, faults: dict[int, str]) -> Group:
         instance = self.runtime.at(signature)
@@ -98,6 +125,8 @@ class Binder(Signatures):
             return flatten(instance.graph.data, tensors, count).to(self.runtime.device)
 
         data = flat(block.arrays, 1.0)
+        if instance.density.labelling is not None:
+            data = torch.cat([data, data.new_tensor(block.arrays[instance.density.labelling.name].T)])
         is_observed = all(site.name in block.arrays for site in instance.graph.data.sites)
         found = find_faults(instance, data, only_inputs=not is_observed)
         found = settle_limits(instance, data, flat(block.censored, 0.0)) | found

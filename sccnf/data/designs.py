@@ -70,17 +70,19 @@ class Designs:
     def group_at(self, signature: ShapeSignature) -> Group | None:
         return next((group for group in self.groups if group.signature == signature), None)
 
-    def simulate(self, signature: ShapeSignature, group: Group | None, sets: int) -> tuple[Simulation, Tensor]:
-        """Also returns which simulations are finite."""
+    def simulate(
+        self, signature: ShapeSignature, group: Group | None, sets: int, is_rough: bool = False
+    ) -> tuple[Simulation, Tensor]:
+        """Also returns which simulations are finite. ``is_rough`` ones solve ODEs less precisely."""
         instance, inputs = self.runtime.at(signature), {}
+        instance = instance.rough if is_rough else instance
         is_blank = torch.zeros(1, 1, dtype=torch.bool, device=self.runtime.device)
         if group is not None:
             designs = group.data[:, torch.randint(len(group.rows), (sets,), device=group.data.device)]
-            is_blank, filled = designs.isnan(), designs.nan_to_num(1.0)[:, None]
+            is_blank, inputs = designs.isnan(), instance.inputs_in(designs.nan_to_num(1.0))
             # An input's own distribution is covered by the model's designs where it has them, and otherwise here.
-            is_all = self._is_self_contained or torch.rand(()) < 0.5
-            given = [site for site in instance.sites if site.role == "input" and (site.distribution is None or is_all)]
-            inputs = {site: instance.part(filled, site) for site in given}
+            if not self._is_self_contained and torch.rand(()) >= 0.5:
+                inputs = {x: value for x, value in inputs.items() if not isinstance(x, Site) or x.distribution is None}
         simulation = instance.simulate(sets, inputs)
         is_finite = (simulation.data.isfinite() | is_blank).all(0) & simulation.u.isfinite().all((0, 1))
         self._count(simulation.failures, is_finite)

@@ -1,6 +1,5 @@
 """Named arrays in their own units, as users hold them: data set first, all of one signature."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,15 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sccnf.backends.instance import Instance, impossible_if_undefined, masked_log_prob
+from sccnf.backends.instance import Instance
 from sccnf.compiler.frontend.program import ShapeSignature, Site
+from sccnf.compiler.ir import queries
 from sccnf.data.binding import Binder, check_shapes, flatten, site_values
 from sccnf.data.observations import needed_blanks
 from sccnf.errors import SccnfError
 from sccnf.files.cells import to_labels
 from sccnf.files.objects import count_sets
-from sccnf.runtime.laws import bind, undefined_where
-from sccnf.runtime.machine import join
 
 
 @dataclass(frozen=True)
@@ -47,36 +45,8 @@ class Bound:
     latents: Mapping[Site, Tensor]
 
     def score(self) -> Scored:
-        instance, data = self.instance, self.data
-        sites = [site for site in instance.distributions if instance.program.has_density or site.role == "latent"]
-        filled = data.nan_to_num(1.0, math.inf, -math.inf)[:, None]
-        given = {**self.latents, **{site: instance.part(filled, site) for site in instance.graph.data.sites}}
-        outputs = [x for site in sites for x in site.operands()]
-        tape = instance.store.once("given", lambda: instance.record(lambda site: (), outputs))
-
-        def value(site: Site) -> Tensor:
-            return given[site] if site in given else data.new_zeros(*site.shape, 1, 1)  # noise is never given
-
-        values = instance.run(tape, lambda step, _: instance.in_passes(value(step.site), step))
-        log_prob = log_jacobian = log_barren = data.new_zeros(1, data.shape[1])
-        coordinates = {site: value(site) for site in instance.graph.latents.sites}
-        for site in sites:
-            kernel, invalid = bind(instance.distributions[site], values)
-            x = given[site]
-            term = impossible_if_undefined(undefined_where(invalid, masked_log_prob(kernel, x)))
-            if site.is_data:
-                term = torch.where(kernel.sum_event(instance.part(data[:, None], site).isnan(), x).bool(), 0.0, term)
-            else:
-                coordinates[site] = kernel.region.unconstrain(x)
-                stretch = kernel.sum_event(kernel.region.log_jacobian(coordinates[site]), x)
-                stretch = stretch.masked_fill(kernel.sum_event(~kernel.contains(x), x).bool(), math.inf).flatten(0, -3)
-                if (is_barren := instance.is_barren(site)) is not None:
-                    log_barren = log_barren + torch.where(is_barren, term.flatten(0, -3), 0.0).sum(0)
-                    stretch = torch.where(is_barren, 0.0, stretch)
-                log_jacobian = log_jacobian + stretch.sum(0)
-            log_prob = log_prob + term.flatten(0, -3).sum(0)
-        u = join([log_prob[None][:0], *coordinates.values()])[instance.nodes]
-        return Scored(log_prob[0], u, log_jacobian[0], log_barren[0])
+        found = self.instance.run(queries.score, self.latents, {"data": self.data})
+        return Scored(found["log_prob"][0], found["u"], found["log_jacobian"][0], found["log_barren"][0])
 
 
 def bind_values(binder: Binder, values: Mapping[str, Any], with_latents: bool) -> Bound:

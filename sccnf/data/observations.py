@@ -9,34 +9,37 @@ from torch import Tensor
 
 from sccnf.backends.instance import Instance
 from sccnf.compiler.frontend.families import FAMILIES
-from sccnf.compiler.frontend.program import Assign, Constant, Distribution, Expr, reads
-from sccnf.runtime.supports import Region
+from sccnf.compiler.frontend.program import Constant, Distribution, Expr, Site, Support, reads
+from sccnf.compiler.ir import functions as fn
+from sccnf.compiler.ir import queries
+from sccnf.compiler.ir.arrays import lift
+from sccnf.compiler.ir.constraints import Constraint
+from sccnf.compiler.ir.density import Density, batch_shape
+from sccnf.compiler.ir.queries import Arrays
 
 ROUNDING = 5e-6  # numbers that agree to six digits, as after float32 or printing, are the same
+_WHOLES = {
+    "simplex": "a positive vector that sums to 1",
+    "correlation": "a correlation matrix",
+    "correlation_factor": "the Cholesky factor of a correlation matrix",
+}
 
 
 def fixed_values(instance: Instance, data: Tensor) -> Mapping[Expr, Tensor]:
-    """The operands of the observations' distributions that depend on no latent."""
-    outputs = [x for site in instance.graph.data.sites if site.role == "observed" for x in site.operands()]
-    tape = instance.store.once("fixed", lambda: instance.record(lambda site: (), _without_latents(instance, outputs)))
-    return instance.run(tape, lambda step, _: instance.in_passes(instance.part(data[:, None], step.site), step))
+    """The bounds and limits of the observations that depend on no latent, each shaped (*shape, 1, sets)."""
+    exprs = instance.once("fixed limits", lambda: _fixed_limits(instance))
+    return instance.run(queries.values_of, {}, {"data": data}, exprs, is_brief=True) if exprs else {}
 
 
-def _without_latents(instance: Instance, exprs: list[Expr]) -> list[Expr]:
-    """Judged by whole arrays, so that their tape never reaches a latent."""
-    statements = instance.program.body.statements
-    random = {site.target.variable for site in instance.graph.latents.sites}
-    sources = [(s.target.variable, {x.variable for x in reads(s.value)}) for s in statements if isinstance(s, Assign)]
-    while reached := {target for target, read in sources if target not in random and not random.isdisjoint(read)}:
-        random |= reached
-    return [expr for expr in exprs if random.isdisjoint(x.variable for x in reads(expr))]
-
-
-def _fixed_region(distribution: Distribution, values: Mapping[Expr, Tensor]) -> Region:
-    low, high = (
-        None if end is None else values.get(end) for end in (distribution.support.low, distribution.support.high)
-    )
-    return Region(distribution.support.kind, low, high)
+def _fixed_limits(instance: Instance) -> tuple[Expr, ...]:
+    random = instance.density.downstream({site.target.variable for site in instance.graph.latents.sites})
+    limits: list[Expr] = []
+    for site in instance.graph.data.sites:
+        if site.role == "observed" and site.distribution is not None:
+            limits += site.distribution.bounds()
+            if site.distribution.name == "Censored":
+                limits += site.distribution.arguments.values()
+    return tuple(expr for expr in limits if random.isdisjoint(x.variable for x in reads(expr)))
 
 
 def unconstrained_data(instance: Instance, data: Tensor) -> Tensor:
@@ -101,34 +104,53 @@ def settle_limits(instance: Instance, data: Tensor, marks: Tensor) -> dict[int, 
 
 
 def _outside_support(instance: Instance, data: Tensor, only_inputs: bool) -> Iterator[tuple[int, str]]:
-    values, numbering = fixed_values(instance, data), instance.graph.data
+    numbering, limits = instance.graph.data, instance.once("fixed limits", lambda: _fixed_limits(instance))
+    found = instance.run(_check_supports, {}, {"data": data}, limits, only_inputs, is_brief=True)
     for site in numbering.sites:
-        x = instance.part(data[:, None], site)
-        is_checked = site.role == "observed" and not only_inputs
-        distribution = (
-            site.distribution if is_checked and site.distribution and site.distribution.name != "VonMises" else None
-        )
-        region, is_open = (
-            (_fixed_region(distribution, values), _is_open(distribution) and distribution.name != "Truncated")
-            if distribution
-            else (Region(), False)
-        )
-        inside = region.contains(x, is_open)
-        if distribution and distribution.name == "Censored" and region.kind == "integer":
-            inside = Region("real", region.low, region.high).contains(x)
-        for end in (region.low, region.high):
-            inside = inside if end is None else inside | end.isnan()
-        is_blank = x.isnan().reshape(site.factors, -1, x.shape[-1]).any(1, keepdim=True)
-        wrong = (~inside.reshape(site.factors, -1, x.shape[-1]) & ~is_blank).flatten(0, 1)
+        wrong, low, high = (found[site, key].flatten(0, -2) for key in ("wrong", "low", "high"))
+        support, is_open = _checked_support(site, only_inputs)
         for column in wrong.any(0).nonzero()[:, 0].tolist():
             place = int(wrong[:, column].nonzero()[0])
             number = numbering.slices[site].start + place
-            low, high = (
-                infinite if end is None else float(end.expand_as(x)[..., 0, column].flatten()[place])
-                for end, infinite in ((region.low, -math.inf), (region.high, math.inf))
-            )
-            allowed = region.describe(low, high, is_open)
-            yield (column, f"{numbering.name(number)} is {data[number, column]:.15g}, but must be {allowed}")
+            allowed = _in_words(support.kind, float(low[place, column]), float(high[place, column]), is_open)
+            yield column, f"{numbering.name(number)} is {data[number, column]:.15g}, but must be {allowed}"
+
+
+def _checked_support(site: Site, only_inputs: bool) -> tuple[Support, bool]:
+    """With whether its bounds are impossible. An input, or an angle, only has to be finite."""
+    distribution = site.distribution
+    if site.role != "observed" or only_inputs or distribution is None or distribution.name == "VonMises":
+        return Support(), False
+    return distribution.support, _is_open(distribution) and distribution.name != "Truncated"
+
+
+def _check_supports(density: Density, given: Arrays, limits: tuple[Expr, ...], only_inputs: bool) -> Arrays:
+    """For each element of each site, whether it is outside its support, and that support's fixed bounds."""
+    evaluation, found = queries.at_values(density, given, fills_blanks=False), {}
+    for site in density.graph.data.sites:
+        x, (support, is_open) = density.data_of(given["data"], site), _checked_support(site, only_inputs)
+        low, high = (evaluation.stored_value(end) if end in limits else None for end in (support.low, support.high))
+        kind = support.kind
+        if site.distribution is not None and site.distribution.name == "Censored" and kind == "integer":
+            kind = "real"  # a limit need not be a whole number
+        inside = Constraint(density.numerics.algebra, kind, low, high).contains(x, is_open)
+        is_blank = fn.any_of(fn.isnan(x).reshape(site.factors, -1)).reshape(*batch_shape(site), *[1] * len(site.event))
+        for key, end, infinite in (("low", low, -math.inf), ("high", high, math.inf)):
+            found[site, key] = (lift(infinite) if end is None else end).broadcast_to(x.shape)
+            is_blank = is_blank | fn.isnan(found[site, key])
+        found[site, "wrong"] = ~inside & ~is_blank
+    return found
+
+
+def _in_words(kind: str, low: float, high: float, is_open: bool) -> str:
+    if kind in _WHOLES:
+        return f"part of {_WHOLES[kind]}"
+    noun = {"real": "a finite number", "integer": "a whole number", "ordered": "in rising order"}[kind]
+    if math.isfinite(low) and math.isfinite(high):
+        return f"{noun} {'strictly between' if is_open else 'between'} {low:g} and {high:g}"
+    if math.isfinite(low):
+        return f"{noun} above {low:g}" if is_open else f"{noun}, {low:g} or more"
+    return f"{noun}, {high:g} or less" if math.isfinite(high) else noun
 
 
 def needed_blanks(instance: Instance, data: Tensor) -> Iterator[tuple[int, str]]:

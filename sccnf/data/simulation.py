@@ -71,12 +71,14 @@ class Simulated:
         return array, axes
 
 
-def simulate_given(instance: Instance, data: Tensor, latents: Mapping[str, Tensor], repeats: int) -> Simulation:
+def simulate_given(
+    instance: Instance, data: Tensor, latents: Mapping[str, Tensor], repeats: int, seeds: Tensor | None = None
+) -> Simulation:
     """Each data set again, ``repeats`` times, from its inputs and any ``latents``, shaped (sets × repeats, ...)."""
-    data = data.repeat_interleave(repeats, 1)[:, None]
-    given = {site: instance.part(data, site) for site in instance.sites if site.role == "input"}
+    data = data.repeat_interleave(repeats, 1)
+    given = instance.inputs_in(data)
     given |= {x: site_values(x, latents[x.name]) for x in instance.sites if x.role == "latent" and x.name in latents}
-    return instance.simulate(data.shape[-1], given)
+    return instance.simulate(data.shape[-1], given, seeds)
 
 
 def simulate(signatures: Signatures, designs: Designs, count: int) -> Simulated:
@@ -113,7 +115,7 @@ def simulate(signatures: Signatures, designs: Designs, count: int) -> Simulated:
         fixed = {name: x.groups for name, x in program.groupings.items()} | dict(program.sizes)
         for part in torch.cat(parts).to(device).split(sets_at_once(runtime.at(signature).elements, device)):
             values = designs.simulate(signature, group, len(part))[0].values
-            values |= {name: torch.tensor(x, dtype=torch.float64, device=device)[None] for name, x in fixed.items()}
+            values = {k: torch.tensor(x, dtype=torch.float64, device=device)[None] for k, x in fixed.items()} | values
             for name, array in arrays.items():
                 if values[name].numel():
                     array[(part, *map(slice, values[name].shape[1:]))] = values[name]

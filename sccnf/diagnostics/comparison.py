@@ -89,7 +89,7 @@ def compare_with_fit(
 def has_feedback(instance: Instance) -> bool:
     """Whether a latent that bears on the data reads an observation. Holding it still would not give replicates."""
     graph = instance.graph
-    sites = [site for site in graph.latents.sites if (barren := instance.is_barren(site)) is None or not barren.all()]
+    sites = [site for site in graph.latents.sites if not instance.density.is_all_barren(site)]
     read = frozenset[int]().union(*(parents for site in sites for parents in graph.data_parents[site].flat))
     return any(graph.data.site(number).role == "observed" for number in read)
 

@@ -27,9 +27,9 @@ class RowPool(nn.Module):
         self.second = MaskedLayer(1, _ROW_CHANNELS, _ROW_CHANNELS, silu, gain=1.5)
         self.output = MaskedLayer(1, (_ROW_CHANNELS + features) * (1 + has_local), outputs, None)
 
-    def forward(self, rows: Tensor, pool: int, indices: GraphIndices) -> Tensor:
+    def forward(self, rows: Tensor, pool: int, data: Tensor, indices: GraphIndices) -> Tensor:
         step = sets_at_once(8 * _ROW_CHANNELS * rows.shape[-1], rows.device)
-        sums = pooled_sums(map(self._embed, rows.split(step)), pool, indices)
+        sums = pooled_sums(map(self._embed, rows.split(step)), pool, data, indices)
         means = torch.cat([_mean_and_log_count(total) for total in sums[: 1 + self.has_local]], 1)
         return self.output(means.transpose(0, 1)[None], _ONLY)[0].transpose(0, 1)
 
@@ -70,7 +70,7 @@ class Encoder(nn.Module):
             read(with_spare(prepared.anchored), indices.neighbours),
         ]
         pools = enumerate(zip(self.pools, prepared.rows, strict=True))
-        summaries = [pool(rows, k, indices) for k, (pool, rows) in pools if len(rows)]
+        summaries = [pool(rows, k, prepared.data, indices) for k, (pool, rows) in pools if len(rows)]
         pooled = reduce(torch.add, summaries) if summaries else None
         own = seen = self.first(torch.cat(inputs, 1), families, pooled)
         if self.send is not None:

@@ -10,7 +10,6 @@ from sccnf.data.binding import Group
 from sccnf.data.designs import Designs
 from sccnf.guide.network import GuideNetwork
 from sccnf.guide.preparation import Prepared
-from sccnf.runtime.ode import roughly
 
 _ATTEMPTS = 6
 
@@ -56,7 +55,6 @@ class Contrast:
 
 
 @torch.no_grad()
-@roughly()
 def contrast(posterior: GuideNetwork, examples: Examples, draws: int) -> Contrast:
     prepared, known = examples.prepared, examples.u
     context = posterior.condition(prepared)
@@ -65,7 +63,7 @@ def contrast(posterior: GuideNetwork, examples: Examples, draws: int) -> Contras
         u, log_q = torch.cat([known, u], 1), torch.cat([posterior.log_prob(known, context), log_q])
     is_finite = u.isfinite().all(0) & log_q.isfinite()
     u = torch.where(is_finite, u, context.centre.repeat(posterior.flow.copies, 1)[:, None])
-    log_p = prepared.indices.instance.log_joint(u[: len(prepared.indices)], prepared.data)
+    log_p = prepared.indices.instance.rough.log_joint(u[: len(prepared.indices)], prepared.data)
     return Contrast(
         prepared,
         u,
@@ -74,7 +72,6 @@ def contrast(posterior: GuideNetwork, examples: Examples, draws: int) -> Contras
     )
 
 
-@roughly()
 def finite_simulations(
     designs: Designs, signature: ShapeSignature, group: Group | None, sets: int
 ) -> tuple[Tensor, Tensor]:
@@ -84,7 +81,7 @@ def finite_simulations(
     """
     latents, data = [], []
     for _ in range(_ATTEMPTS):
-        simulation, is_finite = designs.simulate(signature, group, sets)
+        simulation, is_finite = designs.simulate(signature, group, sets, is_rough=True)
         latents.append(simulation.u[..., is_finite])
         data.append(simulation.data[:, is_finite])
         if sum(part.shape[1] for part in data) >= sets:

@@ -17,13 +17,14 @@ MESSAGE_HOPS = 3
 class GraphIndices:
     def __init__(self, instance: Instance, layout: Layout) -> None:
         self.instance, self.mask, self._wiring = instance, instance.mask, layout.wire(instance.mask)
-        wiring, tensor = self._wiring, instance.store.tensor
+        wiring, tensor = self._wiring, instance.tensor
         self.families, self.parents = tensor(wiring.families), tensor(wiring.parents)
         self.neighbours = tensor(wiring.neighbours)
         self.direct, self.direct_slots = tensor(wiring.direct), tensor(wiring.direct_slots)
         self.rows = [tensor(rows.data) for rows in wiring.rows.values()]
         self._tree = np.append(np.where(self.mask.tree < 0, len(self), self.mask.tree), len(self))
         self.row_nodes = [tensor(rows.nodes) for rows in wiring.rows.values()]
+        self._labelled = [self._nodes_by_label(origin) for origin in wiring.rows]
         self.single_reach = [self._single_reach(rows.nodes) for rows in wiring.rows.values()]
         self.all_families = self._families(slice(None))
         self.levels = [(nodes, self._families(nodes)) for nodes in self.mask.levels]
@@ -33,7 +34,7 @@ class GraphIndices:
 
     @cached_property
     def curvature(self) -> Curvature:
-        return Curvature(self.instance)
+        return Curvature.of(self.instance)
 
     @cached_property
     def ancestors(self) -> list[Tensor]:
@@ -41,16 +42,35 @@ class GraphIndices:
         hops = [self._tree]
         while len(hops) < MESSAGE_HOPS:
             hops.append(self._tree[hops[-1]])
-        return [self.instance.store.tensor(hop[:-1]) for hop in hops]
+        return [self.instance.tensor(hop[:-1]) for hop in hops]
 
     @cached_property
     def doubling(self) -> list[Tensor]:
         """The same for 1, 2, 4 and more steps, as far as any node has one."""
         hops, hop = [], self._tree
         while (hop < len(self)).any():
-            hops.append(self.instance.store.tensor(hop[:-1]))
+            hops.append(self.instance.tensor(hop[:-1]))
             hop = hop[hop]
         return hops
+
+    def row_nodes_of(self, data: Tensor) -> tuple[Tensor, ...]:
+        """For each pool, the node of each row: (rows, 1), or (rows, sets) where that follows the data's labels."""
+        labels = data[len(self.instance.graph.data) :].long()
+        return tuple(
+            nodes[:, None] if by_label is None else by_label[1][labels[by_label[0]]]
+            for nodes, by_label in zip(self.row_nodes, self._labelled, strict=True)
+        )
+
+    def _nodes_by_label(self, origin: int) -> tuple[Tensor, Tensor] | None:
+        """If a pooled statement reads labels: the label of each of its rows, and the node of each group."""
+        labelling = self.instance.density.labelling
+        sites = [] if labelling is None else [site for site in labelling.rows if site.span.start == origin]
+        if labelling is None or len(sites) != 1:
+            return None
+        nodes = self.mask.buckets[sites[0]]
+        if (nodes < 0).any():
+            return None
+        return self.instance.tensor(labelling.rows[sites[0]]), self.instance.tensor(nodes[labelling.twins[sites[0]]])
 
     def _families(self, nodes: slice) -> Families:
         """A slice where possible, which takes weights without copying them."""
@@ -67,4 +87,4 @@ class GraphIndices:
         reach[1, node] = 1
         while node < len(self):
             reach[0, node], node = 1, self._tree[node]
-        return self.instance.store.tensor(reach)
+        return self.instance.tensor(reach)

@@ -34,7 +34,7 @@ def log_prob(posterior: GuideNetwork, bound: Bound) -> Tensor:
 def in_own_units(log_q: Tensor, bound: Bound, scored: Scored) -> Tensor:
     """From the density of the flow's nodes to that of all the latents' values."""
     instance, log_q = bound.instance, log_q - scored.log_jacobian + scored.log_barren
-    if instance.summation is not None:  # given the rest, the discrete latents have their exact posterior
+    if instance.density.enumeration is not None:  # given the rest, the discrete latents have their exact posterior
         log_q = (
             log_q
             + scored.log_prob

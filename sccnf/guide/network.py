@@ -59,13 +59,9 @@ class GuideNetwork(nn.Module):
         self.conditioning = MaskedLayer(nodes, self.encoder.outputs, self.flow.conditioning_channels, None, gain=gain)
         self.to(runtime.device)
 
-    @property
-    def ignores_blank_rows(self) -> bool:
-        return all(pool.is_exchangeable and pool.values for pool in self.layout.pools.values())
-
     def indices(self, signature: ShapeSignature) -> GraphIndices:
         instance = self.runtime.at(signature)
-        return instance.store.once(self.layout, lambda: GraphIndices(instance, self.layout))
+        return instance.once(self.layout, lambda: GraphIndices(instance, self.layout))
 
     def prepare(self, signature: ShapeSignature, data: Tensor) -> Prepared:
         return self.preparation(self.indices(signature), data)
@@ -83,7 +79,7 @@ class GuideNetwork(nn.Module):
                 prior.spread[:0],
             )
         if self.preparation.is_anchored:
-            parents = [*indices.curvature.pattern.parents_by_level, indices.curvature.pattern.parents]
+            parents = [*indices.curvature.parents_by_level, indices.curvature.parents]
         conditioning = self.conditioning(self.encoder(prepared), indices.all_families)
         return Context(
             indices,

@@ -22,10 +22,17 @@ def subtree_sums(own: Tensor, indices: GraphIndices) -> Tensor:
     return own
 
 
-def pooled_sums(pieces: Iterable[Tensor], pool: int, indices: GraphIndices) -> tuple[Tensor, Tensor]:
+def pooled_sums(pieces: Iterable[Tensor], pool: int, data: Tensor, indices: GraphIndices) -> tuple[Tensor, Tensor]:
     """The sum of a pool's rows, which come in pieces, in each node's subtree and at the node itself."""
     if (reach := indices.single_reach[pool]) is not None:
         total = reduce(torch.add, (piece.sum(0) for piece in pieces))
         return reach[0] * total, reach[1] * total
-    own = sums_at(torch.cat(list(pieces)), indices.row_nodes[pool], indices)
+    rows, nodes = torch.cat(list(pieces)), indices.row_nodes_of(data)[pool]
+    if nodes.shape[1] == 1:
+        own = sums_at(rows, nodes[:, 0], indices)
+    else:  # each data set has a grouping of its own
+        sets = nodes.shape[1]
+        places = (nodes * sets + torch.arange(sets, device=nodes.device)).flatten()
+        sums = add_at(rows.new_zeros(len(indices) * sets, rows.shape[1]), places, rows.mT.flatten(0, 1))
+        own = sums.unflatten(0, (-1, sets)).mT
     return subtree_sums(own, indices), own

@@ -17,7 +17,6 @@ from sccnf.guide.scaling import Scaler, squash
 from sccnf.laplace.approximation import Laplace, fit_laplace, with_funnels
 from sccnf.laplace.curvature import Curvature
 from sccnf.laplace.gaussian import Gaussian
-from sccnf.runtime.ode import roughly
 
 _ANCHOR_ITERATIONS = 20
 _STARTING_POINTS = 8
@@ -89,7 +88,6 @@ class Preparation(nn.Module):
         linear_features = layout.width + layout.direct_slots.shape[1] + len(layout.pools)
         self.least_squares = LeastSquares(families, linear_features) if start == "least-squares" else None
 
-    @roughly()
     def calibrate(self, indices: GraphIndices, u: Tensor, simulated: Tensor, typical: Tensor) -> None:
         """From the prior draws ``u``, (nodes, sets), the data ``simulated`` from them, and ``typical`` data."""
         if not len(indices):
@@ -104,8 +102,8 @@ class Preparation(nn.Module):
             assert isinstance(scaler, Scaler)
             scaler.fit(values[rows].movedim(0, -1).flatten(-2))
         if self.least_squares is not None and simulated.shape[1]:
-            standard, values = self.latents(u, indices.families), self._values(indices, simulated)
-            features = torch.cat([with_spare(standard)[indices.parents], self._linear_features(indices, values)], 1)
+            standard = self.latents(u, indices.families)
+            features = torch.cat([with_spare(standard)[indices.parents], self._linear_features(indices, simulated)], 1)
             self.least_squares.fit(features, standard, indices.families)
         if self.is_anchored:
             some = typical[:, : min(256, self._sets_at_once(indices))]
@@ -123,7 +121,6 @@ class Preparation(nn.Module):
         self.starting_points[:, 1:2] = centre.masked_fill((spread > _VAGUE) & (centre.abs() < 2 * spread), 0)
 
     @torch.no_grad()
-    @roughly()
     def forward(self, indices: GraphIndices, data: Tensor) -> Prepared:
         return Prepared.concatenate(
             [self._prepare(indices, part) for part in data.split(self._sets_at_once(indices), 1)]
@@ -131,15 +128,17 @@ class Preparation(nn.Module):
 
     def anchor(self, indices: GraphIndices, data: Tensor) -> Laplace:
         points = self.starting_points[indices.families, :, None]
-        best = indices.instance.log_joint(points.expand(-1, -1, data.shape[1]), data).nan_to_num(-torch.inf).argmax(0)
+        best = (
+            indices.instance.rough.log_joint(points.expand(-1, -1, data.shape[1]), data)
+            .nan_to_num(-torch.inf)
+            .argmax(0)
+        )
         return fit_laplace(
-            indices.curvature, data, points[:, best, 0], self.latents.spread[indices.families], _ANCHOR_ITERATIONS
+            indices.curvature, data, points[:, None, best, 0], self.latents.spread[indices.families], _ANCHOR_ITERATIONS
         )
 
     def _sets_at_once(self, indices: GraphIndices) -> int:
-        if self.is_anchored and len(indices):
-            return indices.curvature.sets_at_once
-        return sets_at_once(4 * indices.instance.elements, indices.instance.store.device)
+        return sets_at_once(4 * indices.instance.elements, indices.instance.device)
 
     def _values(self, indices: GraphIndices, data: Tensor) -> Tensor:
         values = unconstrained_data(indices.instance, data)
@@ -164,7 +163,7 @@ class Preparation(nn.Module):
             start, anchored = self._anchor_features(indices, data, self.anchor(indices, data))
             anchored = self.anchored(anchored, indices.families)
         elif self.least_squares is not None:
-            offset, slopes, scale = self.least_squares(self._linear_features(indices, values), indices.families)
+            offset, slopes, scale = self.least_squares(self._linear_features(indices, data), indices.families)
             slopes = slopes * spread[:, None] * with_spare(1 / spread)[indices.parents]
             offset = centre + spread * offset - (slopes * with_spare(centre)[indices.parents]).sum(1)
             start = Gaussian(offset, slopes, spread * scale)
@@ -172,18 +171,19 @@ class Preparation(nn.Module):
             start = Gaussian(centre, spread.new_zeros(len(indices), self.layout.width, 1), spread)
         return Prepared(indices, data, start, torch.stack(channels, 1), tuple(rows), squash(anchored).float())
 
-    def _linear_features(self, indices: GraphIndices, values: Tensor) -> Tensor:
+    def _linear_features(self, indices: GraphIndices, data: Tensor) -> Tensor:
         """What least squares sees of the data: each direct value, and each pool's mean value."""
+        values = self._values(indices, data)
         features = [read(with_spare(self.direct(values[indices.direct]).nan_to_num(0)[:, None]), indices.direct_slots)]
         for pool, (scaler, index) in enumerate(zip(self.rows, indices.rows, strict=True)):
             first = scaler(values[index])[:, :1]
-            sums = pooled_sums([torch.cat([first.nan_to_num(0), (~first.isnan()).double()], 1)], pool, indices)[0]
+            sums = pooled_sums([torch.cat([first.nan_to_num(0), (~first.isnan()).double()], 1)], pool, data, indices)[0]
             features.append(sums[:, :1] / sums[:, 1:].clamp(min=1))
         return torch.cat(features, 1)
 
     def _anchor_features(self, indices: GraphIndices, data: Tensor, anchor: Laplace) -> tuple[Gaussian, Tensor]:
-        pattern, factor, centre = indices.curvature.pattern, anchor.factor, anchor.centre
-        scale, spread = factor.variances.sqrt(), pattern.rows(pattern.covariance(factor))[:, 0].sqrt()
+        pattern, factor, centre = indices.curvature, anchor.factor, anchor.centre
+        scale, spread = factor.variances.sqrt(), pattern.marginal_variances(factor).sqrt()
         correlations = (factor.slopes * with_spare(spread)[pattern.parents] / spread[:, None])[:, : self.slope_features]
         absent = centre.new_zeros(len(indices), self.slope_features - correlations.shape[1], data.shape[1])
         features = [torch.stack([centre, scale.log(), spread.log()], 1), correlations, absent]
@@ -191,11 +191,11 @@ class Preparation(nn.Module):
             # How far the density is from the Gaussian along each of its axes tells of skew and tails.
             steps = centre.new_tensor(_PROBES)
             moves = (torch.diag_embed(scale.T).permute(1, 2, 0)[:, :, None] * steps[:, None]).flatten(1, 2)
-            drop = anchor.log_prob - indices.instance.log_joint(
+            drop = anchor.log_prob - indices.instance.rough.log_joint(
                 centre[:, None] + pattern.propagate(factor, moves), data
             )
             features.append(
                 squash(drop.unflatten(0, (len(indices), -1)).nan_to_num(0, 1e6, 0) / (steps**2 / 8)[:, None])
             )
-        start = replace(anchor.start(pattern), centre=centre, spread=spread)
+        start = replace(anchor.gaussian(pattern), centre=centre, spread=spread)
         return with_funnels(start, indices.curvature, data, centre), torch.cat(features, 1)

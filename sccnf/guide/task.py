@@ -13,7 +13,6 @@ from sccnf.guide.examples import Contrast, Examples, contrast, own_examples, sim
 from sccnf.guide.network import GuideNetwork, log_normal
 from sccnf.guide.objective import backward_loss, contrastive_loss, forward_loss, trimmed_mean
 from sccnf.guide.preparation import Prepared
-from sccnf.runtime.ode import roughly
 
 _DRAWS = 3
 _SETS = {"staged": 128, "ffjord": 64}
@@ -82,7 +81,6 @@ class GuideTask:
             total += held.weight * trimmed_mean(terms)
         return total / sum(held.weight for held in self._held_out)
 
-    @roughly()
     def _backward_loss(self, prepared: Prepared) -> Tensor:
         posterior, indices = self.posterior, prepared.indices
         context = posterior.condition(prepared)
@@ -91,7 +89,7 @@ class GuideTask:
         u.register_hook(lambda gradient: gradient.nan_to_num(0, 0, 0))
         return backward_loss(
             log_normal(noise) - log_det - log_normal(u[len(indices) :]),
-            indices.instance.log_joint(u[: len(indices)], prepared.data),
+            indices.instance.rough.log_joint(u[: len(indices)], prepared.data),
             lambda: posterior.log_prob(u.detach().nan_to_num(0, 0, 0), context),
         )
 

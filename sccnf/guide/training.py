@@ -17,7 +17,6 @@ from sccnf.guide.task import GuideTask
 from sccnf.laplace.approximation import fit_laplace
 from sccnf.laplace.curvature import Curvature
 from sccnf.process_group import current_group
-from sccnf.runtime.ode import roughly
 from sccnf.training.checkpoint import Checkpoint
 from sccnf.training.loop import History, fit
 from sccnf.training.schedule import Plateau, Schedule
@@ -136,19 +135,18 @@ def _with_start(designs: Designs, settings: Settings) -> GuideNetwork:
     return calibrated(designs, replace(settings, start="least-squares"))
 
 
-@roughly()
 def stray_share(posterior: GuideNetwork, designs: Designs) -> float:
     """How often the true latents lie on another hill than the anchor's. A start that hops between hills
     as the data change is harder to correct than one that spans them."""
     signature = designs.largest
     indices, preparation = posterior.indices(signature), posterior.preparation
-    sets = max(8, min(_TRIAL_SETS, indices.curvature.sets_at_once))
+    sets = max(8, min(_TRIAL_SETS, _PILOT_ELEMENTS // indices.instance.work))
     u, data = finite_simulations(designs, signature, designs.group_at(signature), sets)
     if not data.shape[1] or indices.curvature.has_scales:
         return 0.0  # a funnel has one hill, which climbs approach too slowly to meet on
-    anchor, pattern = preparation.anchor(indices, data), indices.curvature.pattern
-    from_truth = fit_laplace(indices.curvature, data, u[:, 0], preparation.latents.spread[indices.families], 20)
-    distance = anchor.start(pattern).whiten(from_truth.centre[:, None], pattern.parents)[0][:, 0].square().sum(0)
+    anchor, pattern = preparation.anchor(indices, data), indices.curvature
+    from_truth = fit_laplace(indices.curvature, data, u, preparation.latents.spread[indices.families], 20)
+    distance = anchor.gaussian(pattern).whiten(from_truth.centre[:, None], pattern.parents)[0][:, 0].square().sum(0)
     # Where the anchor's climb merely stalled far below, as on a vague prior's wilder draws, no start does better.
     is_rival = from_truth.log_prob - anchor.log_prob < 100
     return float(((distance > 9 + len(indices)) & is_rival).double().mean())

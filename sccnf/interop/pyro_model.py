@@ -1,7 +1,7 @@
 """A model as Pyro sees it: one site for each named array, so that posterior draws go in and out by name."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import pyro
@@ -9,17 +9,15 @@ import pyro.distributions
 import torch
 from torch import Tensor
 
-from sccnf.backends.instance import Instance, Values, impossible_if_undefined, masked_log_prob
-from sccnf.compiler.frontend.program import Expr, ShapeSignature, Site
+from sccnf.backends.instance import Instance
+from sccnf.compiler.frontend.program import ShapeSignature, Site
+from sccnf.compiler.ir import queries
 from sccnf.data.binding import Binder, Group, site_values
 from sccnf.devices import HOST
 from sccnf.errors import SccnfError
 from sccnf.files.data import Data
 from sccnf.files.table import Headings
 from sccnf.interop.pyro_sites import ArrayDistribution, ArraySite, ArraySupport, array_sites
-from sccnf.runtime.laws import bind, undefined_where
-from sccnf.runtime.machine import join
-from sccnf.runtime.supports import Region
 
 _NO_DENSITY = "this model has no density, since it uses `noise` or `observe y = ...`: of Pyro, only Predictive applies"
 
@@ -102,7 +100,10 @@ def _run_unconstrained(instance: Instance, group: Group) -> dict[str, Tensor]:
     anywhere = pyro.distributions.Normal(group.data.new_zeros(len(instance.mask)), 1.0).to_event(1).mask(False)
     u = pyro.sample("unconstrained.all", anywhere)
     batch, u = u.shape[:-1], as_draws(u)
-    pyro.factor("unconstrained.density", impossible_if_undefined(instance.log_joint(u, group.data)).reshape(batch))
+    pyro.factor(
+        "unconstrained.density",
+        instance.log_joint(u, group.data).nan_to_num(-math.inf, neginf=-math.inf).reshape(batch),
+    )
     if u.requires_grad:  # a sampler's step, which keeps nothing but the coordinates
         return {}
     results = batched(instance, instance.results(u, group.data), batch)
@@ -113,8 +114,8 @@ class _Run:
     """One execution. Pyro may replace any site's value, and asks for densities only when all are settled."""
 
     def __init__(self, instance: Instance, group: Group) -> None:
-        self.instance, self.arrays = instance, instance.store.once("pyro sites", lambda: array_sites(instance))
-        self.is_observed = group.is_observed
+        self.instance, self.arrays = instance, instance.once("pyro sites", lambda: array_sites(instance))
+        self.is_observed, self.flat_data = group.is_observed, group.data
         self.data = {site: instance.part(group.data[:, None], site) for site in instance.graph.data.sites}
         self.settled: dict[ArraySite, Tensor] = {}
         self.proposed: dict[ArraySite, Tensor] = {}
@@ -128,11 +129,7 @@ class _Run:
             if array.is_data and self.is_observed:
                 given = array.assemble([self.data[site] for site in array.sites])[0]
             distribution = ArrayDistribution(array, self._batch(), self._draw, self._log_prob, self._support)
-            value = (
-                torch.as_tensor(pyro.sample(array.name, distribution, obs=given))
-                .to(self.instance.store.device)
-                .double()
-            )
+            value = torch.as_tensor(pyro.sample(array.name, distribution, obs=given)).to(self.instance.device).double()
             if tuple(value.shape[max(0, value.ndim - len(array.shape)) :]) != array.shape:
                 raise SccnfError(f"`{array.name}` was given the shape {tuple(value.shape)}, but ends in {array.shape}")
             self.settled[array] = value
@@ -155,15 +152,11 @@ class _Run:
             given |= {site: site_values(site, rows) for site in array.sites}
         return given
 
-    def _evaluate(self, key: object, outputs: Sequence[Expr], given: Mapping[Site, Tensor]) -> Values:
-        instance = self.instance
-        tape = instance.store.once(key, lambda: instance.record(lambda site: (), outputs))
-        return instance.run(tape, lambda step, _: instance.in_passes(given[step.site], step))
-
     def _draw(self, array: ArraySite, batch: torch.Size) -> Tensor:
         if array not in self.drawn or array in self.proposed or array.batch_of(self.drawn[array]) != batch:
             with_observed = self.is_observed and not array.is_data  # which Pyro asks for under `uncondition`
-            values = self.instance.simulate(batch.numel(), self._given(self.settled, batch, with_observed)).values
+            given = self.instance.inputs_in(self.flat_data) | self._given(self.settled, batch, with_observed)
+            values = self.instance.simulate(batch.numel(), given).values
             self.drawn = {
                 x: values[x.variable.name].reshape((*batch, *x.shape))
                 for x in self.arrays
@@ -177,44 +170,25 @@ class _Run:
             raise SccnfError(_NO_DENSITY)
         batch = self._batch(batch, array.batch_of(value))
         given = self._given({**self.settled, array: value.double()}, batch, True)
-        filled = {site: x.nan_to_num(1.0, math.inf, -math.inf) if site.is_data else x for site, x in given.items()}
-        values = self._evaluate((array, "distribution"), [x for site in array.sites for x in site.operands()], filled)
-        total = value.new_zeros(batch.numel(), dtype=torch.float64)
-        for site in array.sites:
-            kernel, invalid = bind(self.instance.distributions[site], values)
-            term = impossible_if_undefined(undefined_where(invalid, masked_log_prob(kernel, filled[site])))
-            if site.is_data:
-                term = torch.where(kernel.sum_event(given[site].isnan(), filled[site]).bool(), 0.0, term)
-            total = total + term.flatten(0, -2).sum(0)
-        return total.reshape(batch)
+        found = self.instance.run(queries.log_prob_of_sites, given, {"data": self.flat_data}, array.sites)
+        return found["log_prob"].expand(1, batch.numel()).reshape(batch)
 
     def _support(self, array: ArraySite) -> ArraySupport:
-        """Pyro reads a support once, so it has only the bounds that never move. The density is 0 past the others."""
-        values = self._evaluate((array, "bounds"), array.fixed_bounds, self.data)
-        regions = []
-        for site in array.sites:
-            if site.distribution is None:
-                raise SccnfError(_NO_DENSITY)
-            low, high = (
-                None if end is None else values.get(end)
-                for end in (site.distribution.support.low, site.distribution.support.high)
-            )
-            regions.append(Region(site.distribution.support.kind, low, high))
-        flat = torch.empty(len(self.instance.graph.latents) + len(self.instance.graph.data), 1, 1, device=HOST)
-        return ArraySupport(array, regions, [self.instance.part(flat, site).shape[:-2] for site in array.sites])
+        if any(site.distribution is None for site in array.sites):
+            raise SccnfError(_NO_DENSITY)
+        return ArraySupport(array, self.instance, self.flat_data)
 
     def _reports(self) -> dict[str, Tensor]:
         instance, batch = self.instance, self._batch()
-        variables = instance.program.variables
-        names = [name for name in instance.program.results if name not in {array.name for array in self.arrays}]
+        names = tuple(name for name in instance.program.results if name not in {array.name for array in self.arrays})
         if not names:
             return {}
-        given = self._given(self.settled, batch, True)
-        outputs = [instance.wholes[name] for name in names if name in instance.wholes]
-        results = instance.named(self._evaluate("pyro reports", outputs, given), names, 1, batch.numel())
-        data = join([torch.zeros(0, 1, 1, device=instance.store.device), *(given[site] for site in self.data)])[:, 0]
-        results = batched(instance, instance.blanked(results, data), batch)
-        return {name: pyro.deterministic(name, x, len(variables[name].shape)) for name, x in results.items()}
+        found = instance.run(queries.reports, self._given(self.settled, batch, True), {"data": self.flat_data}, names)
+        variables = instance.program.variables
+        return {
+            name: pyro.deterministic(name, x, len(variables[name].shape))
+            for name, x in batched(instance, found, batch).items()
+        }
 
 
 def _are_same(a: Tensor, b: Tensor) -> bool:

@@ -13,12 +13,14 @@ from torch import Tensor
 from torch.distributions import Transform, biject_to, constraints, transform_to
 
 from sccnf.backends.instance import Instance
-from sccnf.compiler.frontend.program import Expr, Shape, Site, Variable, reads
+from sccnf.compiler.frontend.program import Expr, Shape, Site, Support, Variable, reads
+from sccnf.compiler.ir import queries
+from sccnf.compiler.ir.density import Density, coordinate_shape
+from sccnf.compiler.ir.distributions import constraint_of
+from sccnf.compiler.ir.queries import Arrays
 from sccnf.data.binding import site_values
 from sccnf.devices import HOST
 from sccnf.errors import SccnfError
-from sccnf.runtime.machine import join
-from sccnf.runtime.supports import Region
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +51,7 @@ class ArraySite:
 
     def assemble(self, parts: Sequence[Tensor]) -> Tensor:
         """From each site's (*site.shape, 1, sets) to (sets, *shape), with NaN for the other elements."""
-        own = join(parts)[:, 0]
+        own = _flat(parts)
         positions = torch.cat([torch.as_tensor(site.target.positions().ravel(), device=HOST) for site in self.sites])
         flat = own.new_full((self.variable.size, own.shape[1]), math.nan).index_copy(0, positions.to(own.device), own)
         return flat.T.reshape((own.shape[1], *self.shape))
@@ -80,19 +82,40 @@ def array_sites(instance: Instance) -> list[ArraySite]:
 
 
 class ArraySupport(constraints.Constraint):
-    """Each of the array's sites has a region, and a shape of its unconstrained ``coordinates``."""
+    """Pyro reads a support once, so this has only the bounds that never move. The density is 0 past the others."""
 
-    def __init__(self, array: ArraySite, regions: Sequence[Region], coordinates: Sequence[Shape]) -> None:
-        self.array, self.regions, self.coordinates = array, regions, coordinates
+    def __init__(self, array: ArraySite, instance: Instance, data: Tensor) -> None:
+        self.array, self._instance, self._data = array, instance, data
         self.event_dim, self.is_discrete = len(array.shape), any(site.is_discrete for site in array.sites)
 
-    def parts(self, value: Tensor) -> list[tuple[Region, Tensor]]:
-        rows = value.reshape(-1, self.array.variable.size)
-        return [(region, site_values(site, rows)) for site, region in zip(self.array.sites, self.regions, strict=True)]
+    def apply(self, method: str, parts: Sequence[Tensor]) -> list[Tensor]:
+        """A method of each site's constraint, on its values or coordinates, shaped (..., 1, batch)."""
+        inputs = dict(enumerate(parts))
+        found = self._instance.run(_of_constraints, inputs, {"data": self._data}, self.array, method, is_brief=True)
+        return [found[k] for k in inputs]
+
+    def parts(self, value: Tensor) -> list[Tensor]:
+        return [site_values(site, value.reshape(-1, self.array.variable.size)) for site in self.array.sites]
 
     def check(self, value: Tensor) -> Tensor:
-        inside = join([region.contains(x) for region, x in self.parts(value)])
-        return inside.all(0).reshape(self.array.batch_of(value))
+        return _flat(self.apply("contains", self.parts(value))).all(0).reshape(self.array.batch_of(value))
+
+
+def _of_constraints(density: Density, given: Arrays, array: ArraySite, method: str) -> Arrays:
+    evaluation, found = queries.at_values(density, given, fills_blanks=False), {}
+    for k, site in enumerate(array.sites):
+        assert site.distribution is not None
+        support = site.distribution.support
+        low, high = (end if end in array.fixed_bounds else None for end in (support.low, support.high))
+        constraint = constraint_of(Support(support.kind, low, high), evaluation.stored_value, density.numerics.algebra)
+        result = getattr(constraint, method)(given[k][None])
+        found[k] = (result.broadcast_to((1, *given[k].shape)) if method == "log_jacobian" else result)[0]
+    return found
+
+
+def _flat(parts: Sequence[Tensor]) -> Tensor:
+    """From several (..., 1, batch) to one (elements, batch)."""
+    return torch.cat([part.flatten(0, -2) for part in parts])
 
 
 class ArrayDistribution(TorchDistribution):  # type: ignore[misc]
@@ -142,24 +165,22 @@ class _Onto(Transform):
             )
         super().__init__()
         self.codomain = self._support = support
-        self._shapes = support.coordinates
+        self._shapes = [coordinate_shape(site) for site in support.array.sites]
 
-    def _parts(self, u: Tensor) -> list[tuple[Region, Tensor]]:
+    def _parts(self, u: Tensor) -> list[Tensor]:
         pieces = u.reshape(-1, u.shape[-1]).T.split([math.prod(shape) for shape in self._shapes])
-        shaped = [piece.reshape(*shape, 1, -1) for piece, shape in zip(pieces, self._shapes, strict=True)]
-        return list(zip(self._support.regions, shaped, strict=True))
+        return [piece.reshape(*shape, 1, -1) for piece, shape in zip(pieces, self._shapes, strict=True)]
 
     def _call(self, u: Tensor) -> Tensor:
         array = self._support.array
-        values = array.assemble([region.constrain(part) for region, part in self._parts(u)])
-        return values.reshape((*u.shape[:-1], *array.shape))
+        return array.assemble(self._support.apply("constrain", self._parts(u))).reshape((*u.shape[:-1], *array.shape))
 
     def _inverse(self, value: Tensor) -> Tensor:
-        u = join([region.unconstrain(x) for region, x in self._support.parts(value)])[:, 0]
+        u = _flat(self._support.apply("unconstrain", self._support.parts(value)))
         return u.T.reshape(*self._support.array.batch_of(value), len(u))
 
     def log_abs_det_jacobian(self, u: Tensor, value: Tensor) -> Tensor:
-        return join([region.log_jacobian(part) for region, part in self._parts(u)]).sum(0).reshape(u.shape[:-1])
+        return _flat(self._support.apply("log_jacobian", self._parts(u))).sum(0).reshape(u.shape[:-1])
 
 
 biject_to.register(ArraySupport, _Onto)

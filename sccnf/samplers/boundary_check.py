@@ -10,7 +10,13 @@ import torch
 from torch import Tensor
 
 from sccnf.backends.instance import Instance
-from sccnf.runtime.prior import draw_prior
+from sccnf.compiler.ir import functions as fn
+from sccnf.compiler.ir import queries
+from sccnf.compiler.ir.density import Density
+from sccnf.compiler.ir.distributions.continuous import Uniform
+from sccnf.compiler.ir.queries import Arrays
+from sccnf.compiler.ir.random import Random
+from sccnf.samplers.target import draw_prior
 
 _MOST_UNDEFINED = 1  # of the nudged draws
 _FINEST_SPREAD = 1e-14  # of a value, which is a few dozen roundings
@@ -19,14 +25,10 @@ _TRIED_DRAWS, _NAMED_CELLS = 64, 6
 
 def cut_short(instance: Instance, u: Tensor, data: Tensor) -> list[str]:
     """For each data set the reason, or nothing. ``u`` holds a few dozen equally weighted posterior draws."""
-    nudge, discrete = 0.5 * (u.roll(1, 1) - u.roll(2, 1)), instance.draw_discrete(u, data)
-    discrete = discrete.repeat(1, 2, 1) if len(discrete) else discrete
-    terms, _, _ = instance.evaluate(torch.cat([u + nudge, u - nudge], 1), data, discrete)
+    nudge, seeds = 0.5 * (u.roll(1, 1) - u.roll(2, 1)), instance.seeds(*u.shape[1:])
+    inputs = {"u": u.repeat(1, 2, 1), "nudge": torch.cat([nudge, -nudge], 1), "seed": seeds.repeat(2, 1)}
     reasons = [""] * data.shape[1]
-    for site, term in reversed(terms.items()):
-        if instance.distributions[site].name == "Uniform":  # ends that cross leave no room, which is a true zero
-            continue
-        is_undefined = ~(term.log_prob < math.inf).all(0).expand(-1, data.shape[1])
+    for site, is_undefined in reversed(instance.run(_undefined, inputs, {"data": data}).items()):
         for column in (is_undefined.sum(0) > _MOST_UNDEFINED).nonzero()[:, 0].tolist():
             reasons[column] = (
                 f"line {site.span.line} is undefined or overflows for plausible values of the latents: "
@@ -38,12 +40,23 @@ def cut_short(instance: Instance, u: Tensor, data: Tensor) -> list[str]:
     return reasons
 
 
+def _undefined(density: Density, given: Arrays) -> Arrays:
+    """Whether each site has an undefined term at the nudged draw, with the discrete latents of the draw itself."""
+    discrete = density.draw_discrete(given["u"], given["data"], Random(given["seed"]))
+    joint = density.given_discrete((given["u"] + given["nudge"]).stored(), given["data"], discrete)
+    return {
+        site: fn.total([~(term.log_prob < math.inf)]) > 0
+        for site, term in joint.terms.items()
+        if not isinstance(term.formulas, Uniform)  # ends that cross leave no room, which is a true zero
+    }
+
+
 def impossible_because(instance: Instance, data: Tensor) -> str:
     """For one data set without any density: the first observation that no prior draw allows, if there is one."""
     graph, u = instance.graph, data.new_zeros(0, 1, 1)
     u = draw_prior(instance, data, _TRIED_DRAWS) if len(instance.mask) else u
-    for site, term in instance.terms(u, data)[0].items():
-        never = (~term.log_prob.isfinite()).flatten(1).all(1).nonzero()
+    for site, log_prob in instance.run(queries.terms, {"u": u}, {"data": data}, is_brief=True).items():
+        never = (~log_prob.isfinite()).flatten(1).all(1).nonzero()
         if site.is_data and len(never):
             own, _, parents = list(graph.factors(site))[int(never[0])]
             cells = [f"{graph.data.name(k)} = {data[k, 0]:g}" for k in [*own, *sorted(parents)][:_NAMED_CELLS]]

@@ -5,16 +5,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
-from torch import Tensor
+from torch import Tensor, exp, log, log1p
 
 from sccnf.backends.batching import in_pieces
-from sccnf.elementary import exp, log, log1p
 from sccnf.guide.staged import Staged
 from sccnf.laplace.gaussian import Gaussian
-from sccnf.runtime.prior import is_hierarchical
 from sccnf.samplers.modes import Modes
 from sccnf.samplers.reparameterisations import Chart, FlowNoise, NonCentred, Whitened, moments
-from sccnf.samplers.target import Target
+from sccnf.samplers.target import Target, is_hierarchical
 from sccnf.samplers.weights import effective_size, resample, temper
 
 MOST_DENSE = 48  # dimensions; beyond, covariances are diagonal in each chart
@@ -218,9 +216,9 @@ def _at_modes(target: Target, modes: Modes) -> Mixture:
     count = min(_MOST_MODES, int((masses > 1e-7).sum(0).max()))
     anchor = modes.as_anchor(count)
     if modes.log_prob.isfinite().any():
-        pattern = context.indices.curvature.pattern
+        pattern = context.indices.curvature
         chart = Whitened(
-            modes.as_anchor(1).start(pattern), pattern.levels, [*pattern.parents_by_level, pattern.parents]
+            modes.as_anchor(1).gaussian(pattern), pattern.levels, [*pattern.parents_by_level, pattern.parents]
         )
     else:
         none = torch.zeros(size, 0, dtype=torch.int64, device=identity.device)

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from sccnf.laplace.approximation import Laplace
-from sccnf.laplace.curvature import Curvature
-from sccnf.laplace.precision import Factor
+from sccnf.laplace.curvature import Curvature, Factor
 from sccnf.samplers.importance import Proposal, Sample
 
 _KEPT_MODES = 256
@@ -89,10 +88,10 @@ def distinct(curvature: Curvature, new: Modes, known: Modes | None) -> tuple[Mod
     if known is not None:
         new = Modes(*(torch.cat(pair, -2) for pair in zip(vars(new).values(), vars(known).values(), strict=True)))
     count, sets = new.log_prob.shape
-    exists, start = new.log_prob.isfinite(), new.as_anchor().start(curvature.pattern)
+    exists, start = new.log_prob.isfinite(), new.as_anchor().gaussian(curvature)
     near = []
     for centres in new.centre.split(max(1, 2_000_000 // (new.slopes.numel() + new.centre.numel())), 1):
-        distances = start.whiten(centres.repeat(1, 1, count), curvature.pattern.parents)[0].square().sum(0)
+        distances = start.whiten(centres.repeat(1, 1, count), curvature.parents)[0].square().sum(0)
         near.append(distances.view(-1, count, sets) < 1 + 0.1 * len(centres))
     is_near = torch.cat(near) & exists
     lonely = (exists & (is_near.sum(1) <= 1))[:fresh].sum(0)

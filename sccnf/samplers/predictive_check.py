@@ -1,15 +1,17 @@
 """Whether the model itself finds a data set surprising.
 
 Under the model, a posterior draw together with the data is a draw from the joint distribution, so each factor is as
-probable as a fresh draw from it given the same parents. The test adds up how much less probable the real
-values are, latents and observations alike, which shows both a prior far from the data and a poor fit.
+probable as a fresh draw from it given the same parents. The test adds up how much less probable the real values
+are, latents and observations alike, which shows both a prior far from the data and a poor fit.
 """
 
-import torch
-from torch import Tensor
+from torch import Tensor, special
 
-from sccnf.backends.instance import Instance, masked_log_prob
-from sccnf.runtime.laws import bind
+from sccnf.backends.instance import Instance
+from sccnf.compiler.ir import functions as fn
+from sccnf.compiler.ir.density import Density
+from sccnf.compiler.ir.queries import Arrays
+from sccnf.compiler.ir.random import Random
 
 DRAWS, _FIRST_DRAWS = 32, 8
 _LEVEL, _FIRST_LEVEL = 1e-3, 0.1
@@ -24,21 +26,26 @@ def is_atypical(instance: Instance, u: Tensor, data: Tensor) -> Tensor:
 
 
 def _tail_chance(instance: Instance, u: Tensor, data: Tensor) -> Tensor:
-    terms, values, _ = instance.evaluate(u, data, instance.draw_discrete(u, data))
-    shortfall, variance = torch.zeros_like(u.sum((0, 1))), torch.zeros_like(u.sum((0, 1)))
-    for site, term in terms.items():
-        kernel, shape = bind(instance.distributions[site], values, for_sampling=True)[0], (*site.shape, *u.shape[1:])
-        fresh = []
-        for _ in range(2):
-            if site.is_data or site.is_discrete:
-                log_prob = masked_log_prob(kernel, kernel.sample(shape))
-            else:
-                coordinates = kernel.sample_unconstrained(shape)
-                log_prob = kernel.log_prob_unconstrained(coordinates, kernel.region.constrain(coordinates))
-            log_prob = log_prob.flatten(0, -3)
-            fresh.append(log_prob if term.counted is None else torch.where(term.counted, log_prob, 0.0))
-        shortfall += ((fresh[0] + fresh[1]) / 2 - term.log_prob).nan_to_num(0, 0, 0).sum(0).mean(0)
-        variance += ((fresh[0] - fresh[1]).square() / 2).nan_to_num(0, 0, 0).sum(0).mean(0)
+    found = instance.run(_replicate, {"u": u, "seed": instance.seeds(*u.shape[1:])}, {"data": data})
     # A sum of Gaussian log densities falls short by a Gamma variable whose shape is its variance.
-    variance = variance.clamp(min=0.5)
-    return torch.special.gammaincc(variance, (variance + shortfall).clamp(min=0))
+    variance = found["variance"].mean(0).clamp(min=0.5)
+    return special.gammaincc(variance, (variance + found["shortfall"].mean(0)).clamp(min=0))
+
+
+def _replicate(density: Density, given: Arrays) -> Arrays:
+    """By how much the log density falls short of that of fresh draws, and the variance of the latter."""
+    random = Random(given["seed"])
+    joint = density.given_discrete(given["u"], given["data"], density.draw_discrete(given["u"], given["data"], random))
+    shortfalls, variances = [], []
+    for site, term in joint.terms.items():
+        formulas, fresh = density.bind(site, joint.evaluation, for_sampling=True)[0], []
+        for _ in range(2):
+            if term.coordinates is None:
+                log_prob = formulas.masked_log_prob(formulas.sample(random, (1, *site.shape)).stored())
+            else:
+                u = formulas.sample_unconstrained(random, (1, *site.shape)).stored()
+                log_prob = formulas.log_prob_unconstrained(u, formulas.constraint.constrain(u))
+            fresh.append(fn.where(term.counted, log_prob, 0).stored())
+        shortfalls.append(fn.finite_or(0.5 * (fresh[0] + fresh[1]) - term.log_prob, 0))
+        variances.append(fn.finite_or(0.5 * fn.square(fresh[0] - fresh[1]), 0))
+    return {"shortfall": fn.total(shortfalls), "variance": fn.total(variances)}

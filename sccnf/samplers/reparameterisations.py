@@ -5,9 +5,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from sccnf.backends.batching import in_pieces
+from sccnf.compiler.ir import queries
 from sccnf.laplace.gaussian import Gaussian
-from sccnf.runtime import prior
 from sccnf.samplers.target import Target
 
 
@@ -47,10 +46,11 @@ class NonCentred:
         return self
 
     def to_latents(self, x: Tensor, target: Target) -> Tensor:
-        return in_pieces(lambda piece: [prior.centre(target.instance, piece, target.data)], x, 4 * len(x))[0]
+        return target.instance.run(queries.centre, {"innovations": x}, {"data": target.data})["u"]
 
     def from_latents(self, u: Tensor, target: Target) -> tuple[Tensor, Tensor]:
-        return prior.uncentre(target.instance, u, target.data)
+        found = target.instance.run(queries.uncentre, {"u": u}, {"data": target.data})
+        return found["innovations"], found["log_det"]
 
 
 class FlowNoise:

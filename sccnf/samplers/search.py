@@ -12,11 +12,9 @@ from torch import Tensor
 from sccnf.backends.batching import sets_at_once, slices
 from sccnf.laplace.approximation import fit_laplace
 from sccnf.laplace.curvature import Curvature
-from sccnf.runtime.ode import roughly
-from sccnf.runtime.prior import draw_prior, is_hierarchical
 from sccnf.samplers.modes import Modes, distinct
 from sccnf.samplers.reparameterisations import NonCentred
-from sccnf.samplers.target import Target
+from sccnf.samplers.target import Target, draw_prior, is_hierarchical
 from sccnf.samplers.weights import resample
 
 _ROUNDS = ((24, 4), (48, 32), (160, 100))  # climbs, and candidates for each
@@ -35,7 +33,6 @@ _FAR, _APART = 10, 10  # in the prior's spreads, and in a mode's widths
 _FEWEST_SCANS, _SETTLED_GAIN = 4, 0.01
 
 
-@roughly()
 def find_modes(target: Target, best_draws: Tensor) -> tuple[Modes, Tensor]:
     """The modes, and for which data sets the search was still finding new mass when it had to stop.
 
@@ -97,7 +94,7 @@ def _without_stragglers(target: Target, modes: Modes) -> Modes:
 
 
 def _work(target: Target, iterations: int, candidates: int) -> int:
-    return (iterations * (4 + target.context.indices.curvature.colours) + candidates) * target.instance.work
+    return (iterations * (4 + target.context.indices.curvature.information.colours) + candidates) * target.instance.work
 
 
 def _spread_out(target: Target, starts: int, candidates: int) -> Tensor:
@@ -129,10 +126,10 @@ def _best(u: Tensor, merits: Tensor) -> Tensor:
 
 def _coordinate_to_sweep(target: Target, modes: Modes) -> int | None:
     """Among those in which one data set's modes are narrow, the one that sets them furthest apart."""
-    pattern, exists = target.context.indices.curvature.pattern, modes.log_prob[:, 0].isfinite()
+    pattern, exists = target.context.indices.curvature, modes.log_prob[:, 0].isfinite()
     centre, spread = target.context.centre, target.context.spread
     widths = (modes.variances[:, exists, 0].sqrt() / spread).median(1).values
-    marginals = (pattern.rows(pattern.covariance(modes.as_anchor().factor))[:, 0, exists].sqrt() / spread).median(1)
+    marginals = (pattern.marginal_variances(modes.as_anchor().factor)[:, exists].sqrt() / spread).median(1)
     places = ((modes.centre[:, exists, 0] - centre) / spread).clamp(-_FAR, _FAR)  # a climb may have run away
     separations = torch.where((widths < _NARROW) & (marginals.values < _BROAD), places.std(1, correction=0) / widths, 0)
     return int(separations.argmax()) if separations.max() >= _APART else None
@@ -164,12 +161,7 @@ def _scan_until_settled(target: Target, modes: Modes) -> tuple[Modes, bool]:
 
 
 def _climb(target: Target, u: Tensor, iterations: int, prior_power: float = 1.0) -> Modes:
-    curvature, flat = target.context.indices.curvature, u.flatten(1)
-    anchors = [
-        fit_laplace(
-            curvature, target.data[:, part % len(target)], flat[:, part], target.context.spread, iterations, prior_power
-        )
-        for part in torch.arange(flat.shape[1], device=u.device).split(curvature.sets_at_once)
-    ]
-    parts = zip(*((x.centre, x.factor.variances, x.factor.slopes, x.log_prob) for x in anchors), strict=True)
-    return Modes(*(torch.cat(tensors, -1).unflatten(-1, u.shape[1:]) for tensors in parts))
+    end = fit_laplace(target.context.indices.curvature, target.data, u, target.context.spread, iterations, prior_power)
+    return Modes(
+        *(x.unflatten(-1, u.shape[1:]) for x in (end.centre, end.factor.variances, end.factor.slopes, end.log_prob))
+    )

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from sccnf.backends.batching import in_pieces
 from sccnf.backends.instance import Instance
+from sccnf.compiler.ir import queries
 from sccnf.guide.flow import Context
 from sccnf.guide.network import GuideNetwork
 
@@ -34,15 +34,22 @@ class Target:
         return len(self.context.indices)
 
     def log_joint(self, u: Tensor) -> Tensor:
-        return in_pieces(lambda piece: [self.instance.log_joint(piece, self.data)], u, self.instance.elements)[0]
+        return self.instance.log_joint(u, self.data)
 
     def results(self, u: Tensor) -> dict[str, Tensor]:
-        instance = self.instance
-        arrays = in_pieces(lambda piece: list(instance.results(piece, self.data).values()), u, instance.elements // 4)
-        return dict(zip(instance.program.results, arrays, strict=True))
+        return self.instance.results(u, self.data)
 
     def from_noise(self, noise: Tensor) -> tuple[Tensor, Tensor]:
         return self.posterior.from_noise(noise, self.context)
 
     def to_noise(self, u: Tensor) -> tuple[Tensor, Tensor]:
         return self.posterior.to_noise(u, self.context)
+
+
+def draw_prior(instance: Instance, data: Tensor, draws: int) -> Tensor:
+    return instance.run(queries.draw_prior, {"seed": instance.seeds(draws, data.shape[1])}, {"data": data})["u"]
+
+
+def is_hierarchical(instance: Instance) -> bool:
+    """Whether non-centring is possible and changes anything."""
+    return not instance.inverse.hidden and any(instance.graph.parents[k] for k in instance.inverse.continuous)

@@ -10,9 +10,10 @@ from scipy import special, stats
 
 import sccnf
 from sccnf.compiler.frontend.program import ShapeSignature
+from sccnf.compiler.ir import queries
 from sccnf.data.named import bind_values
+from sccnf.laplace.approximation import fit_laplace
 from sccnf.laplace.curvature import Curvature
-from sccnf.runtime import prior
 
 
 def instance_of(source):
@@ -129,24 +130,20 @@ for j in range(3) {
 """
 
 
-def test_curvature_matches_autograd_on_a_gaussian_model():
+def test_a_climb_finds_the_mean_and_covariance_of_a_gaussian_model():
     instance = instance_of(NESTED.replace("tau ~ LogNormal(0, 0.5)", "tau = 2"))
-    simulation, curvature = instance.simulate(1, {}), Curvature(instance)
-    u, pattern = simulation.u[:, 0], curvature.pattern
+    simulation, curvature = instance.simulate(1, {}), Curvature.of(instance)
 
     def density(x):
-        return instance.log_joint(x[:, None, None], simulation.data).sum()
+        return instance.run(queries.log_joint, {"u": x[:, None, None]}, {"data": simulation.data})["log_prob"].sum()
 
-    covariance = torch.linalg.inv(-torch.autograd.functional.hessian(density, u[:, 0]))
-    local = curvature.at(u, simulation.data, torch.full_like(u, 1e-7), torch.ones_like(u))
-    torch.testing.assert_close(
-        local.gradient[:, 0], torch.autograd.functional.jacobian(density, u[:, 0]), atol=1e-5, rtol=0
-    )
-    factor = pattern.factorise(local.precision)
-    torch.testing.assert_close(pattern.solve(factor, u)[:, 0], covariance @ u[:, 0], atol=1e-6, rtol=0)
-    torch.testing.assert_close(
-        pattern.rows(pattern.covariance(factor))[:, 0, 0], covariance.diagonal(), atol=1e-6, rtol=0
-    )
+    u = simulation.u[:, 0, 0]
+    covariance = torch.linalg.inv(-torch.autograd.functional.hessian(density, u))
+    end = fit_laplace(curvature, simulation.data, simulation.u, torch.full((len(u), 1), 100.0).double(), 5)
+    torch.testing.assert_close(end.centre[:, 0], u + covariance @ torch.autograd.functional.jacobian(density, u))
+    axes = curvature.axes(end.factor)[..., 0]
+    torch.testing.assert_close(axes @ axes.T, covariance)
+    torch.testing.assert_close(curvature.marginal_variances(end.factor)[:, 0], covariance.diagonal())
 
 
 CORRELATED = """s ~ LogNormal(zeros(2), 0.5)
@@ -158,11 +155,13 @@ observe y ~ Normal(b, 1)"""
 def test_non_centring_whitens_the_prior_and_has_its_jacobian(source):
     instance = instance_of(source)
     data = instance.simulate(1, {}).data
-    u = prior.draw_prior(instance, data, 20_000)
-    innovations, log_det = prior.uncentre(instance, u, data)
+    u = instance.run(queries.draw_prior, {"seed": instance.seeds(20_000, 1)}, {"data": data})["u"]
+    innovations, log_det = instance.run(queries.uncentre, {"u": u}, {"data": data}).values()
+
+    def centre(x):
+        return instance.run(queries.centre, {"innovations": x}, {"data": data})["u"]
+
     torch.testing.assert_close(innovations[..., 0].cov(), torch.eye(len(u)).double(), atol=0.04, rtol=0)
-    torch.testing.assert_close(prior.centre(instance, innovations, data), u)
-    jacobian = torch.autograd.functional.jacobian(
-        lambda x: prior.centre(instance, x[:, None, None], data).flatten(), innovations[:, 0, 0]
-    )
+    torch.testing.assert_close(centre(innovations), u)
+    jacobian = torch.autograd.functional.jacobian(lambda x: centre(x[:, None, None]).flatten(), innovations[:, 0, 0])
     assert torch.linalg.slogdet(jacobian).logabsdet == pytest.approx(log_det[0, 0].item())

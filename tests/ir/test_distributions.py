@@ -7,7 +7,7 @@ from scipy import integrate, special, stats
 
 import sccnf
 from sccnf.compiler.frontend.families import FAMILIES, WRAPPERS
-from sccnf.runtime.kernel import KERNELS
+from sccnf.compiler.ir.distributions import FORMULAS
 
 SCALAR = {
     "Normal(1, 2)": stats.norm(1, 2),
@@ -74,7 +74,7 @@ def assert_distributed(draws, cdf):
 
 
 def test_every_signature_has_a_kernel_and_a_row_here():
-    assert KERNELS.keys() == FAMILIES.keys() | WRAPPERS.keys()
+    assert FORMULAS.keys() == FAMILIES.keys() | WRAPPERS.keys()
     assert {distribution.partition("(")[0] for distribution in SCALAR} | set(VECTOR) == FAMILIES.keys()
 
 

@@ -8,17 +8,15 @@ from torch.nn import functional
 
 import sccnf
 from sccnf.compiler.frontend.primitives import PRIMITIVES
-from sccnf.runtime.functions import KERNELS
+from sccnf.compiler.ir.lowering import call
+from tests.ir.running import BACKENDS, run
 
 X = np.random.default_rng(0).uniform(0.1, 0.9, (2, 3, 4))
 
 
-def test_every_primitive_has_a_kernel():
-    assert KERNELS.keys() == PRIMITIVES.keys()
-
-
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", [name for name in PRIMITIVES if name != "choose"])
-def test_kernel_matches_its_definition(name):
+def test_primitive_matches_its_definition(name, backend):
     primitive, rng = PRIMITIVES[name], np.random.default_rng(1)
     operands = rng.normal(size=(primitive.arity, 5, 6, 3, 3)) * rng.choice([0.3, 3, 30], (5, 6, 1, 1))
     if primitive.pattern == "elementwise":
@@ -27,7 +25,10 @@ def test_kernel_matches_its_definition(name):
         operands = np.tanh(operands @ operands.swapaxes(-1, -2)) + 4 * np.eye(3)
     with np.errstate(all="ignore"):
         expected = np.asarray(primitive.reference(*operands), float)
-    found = KERNELS[name](*torch.tensor(operands).movedim((1, 2), (-2, -1))).movedim((-2, -1), (0, 1)).numpy()
+    inputs = {k: x.reshape(30, 3, 3) for k, x in enumerate(operands)}
+    found = run(lambda a, algebra: {"y": call(name, list(a.values()), algebra)}, inputs, backend)["y"].reshape(
+        expected.shape
+    )
     is_finite = np.isfinite(expected)
     np.testing.assert_allclose(
         found[is_finite], expected[is_finite], rtol=1e-7, atol=1e-300 if name == "ndtr" else 1e-12

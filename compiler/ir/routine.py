@@ -1,0 +1,223 @@
+"""The IR as a back end receives it: scalar formulas, their index tables, and the order in which they run."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sccnf.compiler.frontend.program import Floats, Ints, Shape
+from sccnf.compiler.ir.arrays import Array, Buffer, Const, Loop, Op, Read, Step, lift, reached_from, steps_behind, zeros
+from sccnf.compiler.ir.matrices import Call
+from sccnf.compiler.ir.repeat import Repeat
+from sccnf.compiler.ir.schedule import cells_by_item, item_count, schedule
+
+
+class Instruction(NamedTuple):
+    """One line of a formula. Its ``operands`` are the numbers of earlier lines.
+
+    Besides the scalar functions there are `number` and `table` for constants, `read`, and the writes `set` and
+    `add_to`. ``slot`` is the place of their constant or access. A read or a write may end in an offset.
+    """
+
+    name: str
+    operands: tuple[int, ...] = ()
+    slot: int = -1
+
+
+Formula = tuple[Instruction, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Access:
+    """The cells of a buffer that a block uses, with its items along the first axis."""
+
+    buffer: Buffer
+    cells: Ints
+
+
+@dataclass(frozen=True, eq=False)
+class LoopBlock:
+    """A formula for each item. Of the ``constants``, a number has one entry and a table one for each item."""
+
+    count: int
+    formula: Formula
+    accesses: list[Access]
+    constants: list[Floats]
+
+
+@dataclass(frozen=True, eq=False)
+class CallBlock:
+    """A library's function, or if there is a ``body``, a repetition whose operands are that body's inputs."""
+
+    count: int
+    name: str
+    operands: list[Access]
+    results: list[Access]
+    body: "Routine | None" = None
+
+
+Block = LoopBlock | CallBlock
+
+
+class Run(NamedTuple):
+    """Some consecutive items of a block. In a recursion, later runs may add to the buffers that it reads."""
+
+    block: Block
+    start: int
+    stop: int
+    is_recursive: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Routine:
+    """A function from named arrays to named arrays.
+
+    Attributes:
+        fixed_inputs: Inputs that many evaluations share, as the draws of one data set share its data.
+        setup: The runs that read only those, and so are needed once. ``runs`` are the others.
+        varying: The buffers that differ between such evaluations.
+        summed: The buffers that must start at 0, since not every cell is written exactly once.
+    """
+
+    inputs: dict[Hashable, Read]
+    fixed_inputs: dict[Hashable, Read]
+    outputs: dict[Hashable, Read]
+    setup: list[Run]
+    runs: list[Run]
+    buffers: list[Buffer]
+    varying: set[Buffer]
+    summed: set[Buffer]
+
+
+def trace(
+    function: Callable[[Mapping[Any, Array]], Mapping[Any, Array]],
+    shapes: Mapping[Any, Shape],
+    fixed_shapes: Mapping[Any, Shape],
+) -> Routine:
+    """The routine of a function of named arrays that have these shapes."""
+    inputs, fixed = ({key: zeros(tuple(shape)) for key, shape in x.items()} for x in (shapes, fixed_shapes))
+    return _finish(function(inputs | fixed), inputs, fixed)
+
+
+def _finish(
+    outputs: Mapping[Hashable, Array], inputs: Mapping[Hashable, Read], fixed_inputs: Mapping[Hashable, Read]
+) -> Routine:
+    """The routine that computes the ``outputs``, and nothing else. Each input is all of a buffer, in order."""
+    results = {key: x.as_read() for key, x in outputs.items()}
+    steps = steps_behind(list(results.values()))
+    edges = [(x.buffer, y.buffer) for step in steps for x in (*step.reads(), *step.targets()) for y in step.targets()]
+    varying = reached_from([x.buffer for x in inputs.values()], edges)
+    for step in steps:
+        if isinstance(step, Loop) and step.writes[0][0].buffer in varying:
+            _hoist_fixed_terms(step, varying)
+
+    steps = steps_behind(list(results.values()))
+    given = [x.buffer for x in (*fixed_inputs.values(), *inputs.values())]
+    used = [x.buffer for step in steps for x in (*step.reads(), *step.targets())]
+    buffers = list(dict.fromkeys([*given, *used, *(x.buffer for x in results.values())]))
+    summed = set(buffers) - set(given) - _written_once(steps)
+    order = schedule(steps)
+    blocks = {step: _block(step, order.orders.get(step), summed) for step in steps}
+    setup, runs = list[Run](), list[Run]()
+    for step, start, stop in order.runs:
+        stage = runs if step.targets()[0].buffer in varying else setup
+        stage.append(Run(blocks[step], start, stop, step in order.orders))
+    return Routine(dict(inputs), dict(fixed_inputs), results, setup, runs, buffers, varying, summed)
+
+
+def _hoist_fixed_terms(loop: Loop, varying: set[Buffer]) -> None:
+    """Give a loop of their own to the terms that read only fixed inputs, such as the log factorial of a count."""
+    varies: dict[Array, bool] = {}
+    for node in loop.nodes():
+        operands = loop.operands(node)
+        varies[node] = (isinstance(node, Read) and node.buffer in varying) or any(varies[x] for x in operands)
+        if varies[node]:
+            for operand in operands:
+                if isinstance(operand, Op) and not varies[operand] and operand is not loop.writes[0][1]:
+                    varies[operand.stored()] = False
+
+
+def _written_once(steps: Sequence[Step]) -> set[Buffer]:
+    cells: dict[Buffer, list[Ints]] = {}
+    scattered = set()
+    for step in steps:
+        for target in step.targets():
+            cells.setdefault(target.buffer, []).append(cells_by_item(step, target).ravel())
+            if target.offset is not None:
+                scattered.add(target.buffer)
+    return {
+        buffer
+        for buffer, parts in cells.items()
+        if sum(map(len, parts)) == buffer.size
+        and buffer not in scattered
+        and np.bincount(np.concatenate(parts), minlength=buffer.size).all()
+    }
+
+
+def _block(step: Step, order: Ints | None, summed: set[Buffer]) -> Block:
+    if isinstance(step, Loop):
+        return _loop_block(step, order, summed)
+
+    def access(x: Read) -> Access:
+        return Access(x.buffer, x.cells if order is None else x.cells[order])
+
+    operands, results = [access(x) for x in step.reads()], [access(x) for x in step.targets()]
+    if isinstance(step, Call):
+        return CallBlock(item_count(step), step.name, operands, results)
+    assert isinstance(step, Repeat)
+    return CallBlock(item_count(step), "repeat", operands, results, _body(step))
+
+
+def _body(step: Repeat) -> Routine:
+    """One round for one item. Inputs and outputs are keyed by their place among the operands."""
+    state, fixed = ([zeros(x.shape[1:]) for x in arrays] for arrays in (step.state, step.fixed))
+    outputs: dict[Hashable, Array] = {}
+    for k, (old, new) in enumerate(zip(state, step.update(state, fixed), strict=True)):
+        read = lift(new).broadcast_to(old.shape).as_read()
+        is_aliased = read is not old and any(read.buffer is x.buffer for x in state)
+        outputs[k] = read.in_buffer() if is_aliased else read  # so that the state can be replaced cell by cell
+    return _finish(outputs, dict(enumerate(state)), dict(enumerate(fixed, len(state))))
+
+
+def _loop_block(loop: Loop, order: Ints | None, summed: set[Buffer]) -> LoopBlock:
+    """Equal reads, constants and terms get one line."""
+    lines: dict[Instruction, int] = {}
+    accesses: list[Access] = []
+    constants: list[Floats] = []
+    slots: dict[Hashable, int] = {}
+
+    def by_item(table: np.ndarray) -> np.ndarray:
+        flat = np.broadcast_to(table, loop.shape).reshape(-1)
+        return flat if order is None else flat[order]
+
+    def access_slot(x: Read) -> int:
+        cells = by_item(x.cells)
+        slot = slots.setdefault((x.buffer, cells.tobytes()), len(accesses))
+        if slot == len(accesses):
+            accesses.append(Access(x.buffer, cells))
+        return slot
+
+    def constant(x: Const) -> Instruction:
+        values = by_item(x.value) if x.only_value is None else np.array([x.only_value])
+        slot = slots.setdefault(values.tobytes(), len(constants))
+        if slot == len(constants):
+            constants.append(values)
+        return Instruction("table" if x.only_value is None else "number", (), slot)
+
+    numbers: dict[Array, int] = {}
+    for node in loop.nodes():
+        operands = tuple(numbers[x] for x in loop.operands(node))
+        if isinstance(node, Const):
+            line = constant(node)
+        elif isinstance(node, Read):
+            line = Instruction("read", operands, access_slot(node))
+        else:
+            assert isinstance(node, Op)
+            line = Instruction(node.name, operands)
+        numbers[node] = lines.setdefault(line, len(lines))
+    formula = list(lines)
+    for target, value in loop.writes:
+        operands = tuple(numbers[x] for x in (loop.resolve(value), *loop.operands(target)))
+        formula.append(Instruction("add_to" if target.buffer in summed else "set", operands, access_slot(target)))
+    return LoopBlock(item_count(loop), tuple(formula), accesses, constants)

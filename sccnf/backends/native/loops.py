@@ -1,0 +1,154 @@
+"""A formula of the IR as a native function: a loop over the rows of an index table.
+
+Each function takes the scratch memory, its table, its number of rows and its constants. A row has the place in
+the scratch of each access, and then the place among the constants of each tabulated one. No size, index or constant
+is part of the code, so one function serves every model and every size that has the same formula.
+"""
+
+from collections.abc import Callable
+
+from sccnf.backends.native import elementary
+from sccnf.backends.native.emit import (
+    DOUBLES,
+    FLAG,
+    I32,
+    I64,
+    POINTER,
+    Function,
+    Module,
+    Type,
+    Value,
+    Variable,
+    in_any_lane,
+    where,
+)
+from sccnf.compiler.ir.routine import Formula, Instruction
+
+PARAMETERS = (POINTER, POINTER, I64, POINTER)
+#: Two more instructions, for control. With one of them the function returns whether any lane, or none, is not 0.
+ANY, NONE = "any", "none"
+_ACCESSES = ("read", "set", "add_to")
+_NUMBER = Type("double")
+
+_COMPARISONS: dict[str, Callable[[Value, Value], Value]] = {
+    "less": Value.__lt__,
+    "less_equal": Value.__le__,
+    "greater": Value.__gt__,
+    "greater_equal": Value.__ge__,
+    "equal": Value.equals,
+    "not_equal": Value.differs,
+}
+_LOGIC: dict[str, Callable[..., Value]] = {
+    "logical_and": Value.__and__,
+    "logical_or": Value.__or__,
+    "logical_not": Value.__invert__,
+}
+_CHEAP = {*_COMPARISONS, *_LOGIC, "read", "number", "table", "add", "subtract", "multiply", "divide", "negative"}
+_CHEAP |= {"abs", "floor", "ceil", "maximum", "minimum", "sqrt", "where", "times", "stop_gradient"}
+
+
+def tabulated_slots(formula: Formula) -> list[int]:
+    """The constants that have a column in the table, in order."""
+    return sorted({line.slot for line in formula if line.name == "table"})
+
+
+def define_formula(module: Module, name: str, formula: Formula, prefix: str = "") -> None:
+    with module.define(name, PARAMETERS, FLAG, prefix) as function:
+        _, table, count, _ = function.parameters
+        writer = _Writer(function, formula)
+        result = Variable(function.constant(FLAG, 0))
+        with function.loop(0, count) as item:
+            writer.row = table.at(item * writer.columns, "i32")
+            for line in formula:
+                if line.name in ("set", "add_to"):
+                    writer.write(line)
+                elif line.name in (ANY, NONE):
+                    is_set = in_any_lane(writer.flag(line.operands[0]))
+                    result.set(is_set if line.name == ANY else ~is_set)
+        function.finish(result.get())
+
+
+class _Writer:
+    """Writes each line when it is first needed."""
+
+    row: Value
+
+    def __init__(self, function: Function, formula: Formula) -> None:
+        self._function, self._formula = function, formula
+        self._scratch, _, _, self._constants = function.parameters
+        accesses = 1 + max(line.slot for line in formula if line.name in _ACCESSES)
+        self._column_of = {slot: accesses + k for k, slot in enumerate(tabulated_slots(formula))}
+        self.columns = accesses + len(self._column_of)
+        self._values = {
+            k: function.load(_NUMBER, self._constants.at(line.slot, "double")).wide()
+            for k, line in enumerate(formula)
+            if line.name == "number"
+        }
+        # With several results, a term that one of them skips is usually needed by another.
+        self._may_skip = sum(line.name in ("set", "add_to") for line in formula) == 1
+
+    def write(self, line: Instruction) -> None:
+        value, address = self.number(line.operands[0]), self._address(line.slot, line.operands[1:])
+        if line.name == "add_to":
+            value = self._function.load(DOUBLES, address) + value
+        self._function.store(value, address)
+
+    def number(self, k: int) -> Value:
+        return self._value(k).to("double")
+
+    def flag(self, k: int) -> Value:
+        value = self._value(k)
+        return value if value.type.kind == "i1" else value.differs(0)
+
+    def _value(self, k: int) -> Value:
+        if k not in self._values:
+            self._values[k] = self._compute(self._formula[k])
+        return self._values[k]
+
+    def _compute(self, line: Instruction) -> Value:
+        if line.name == "read":
+            return self._function.load(DOUBLES, self._address(line.slot, line.operands))
+        if line.name == "table":
+            place = self._entry(self._column_of[line.slot])
+            return self._function.load(_NUMBER, self._constants.at(place, "double")).wide()
+        if line.name in _LOGIC:
+            return _LOGIC[line.name](*map(self.flag, line.operands))
+        if line.name == "where":
+            condition = self.flag(line.operands[0])
+            otherwise = self._only_where(~condition, line.operands[2])
+            return where(condition, self._only_where(condition, line.operands[1]), otherwise)
+        operands = [self.number(k) for k in line.operands]
+        if line.name in _COMPARISONS:
+            return _COMPARISONS[line.name](*operands)
+        if line.name == "times":
+            return where(operands[0].differs(0) & operands[1].differs(0), operands[0] * operands[1], 0)
+        return operands[0] if line.name == "stop_gradient" else elementary.apply(line.name, *operands)
+
+    def _only_where(self, is_needed: Value, k: int) -> Value:
+        """A costly term is skipped when no lane needs it, as a tail probability is where nothing is censored."""
+        if not self._may_skip or not self._is_costly(k, set()):
+            return self.number(k)
+        found, known = Variable(self._function.constant(DOUBLES, 0)), dict(self._values)
+        with self._function.only_if(is_needed):
+            found.set(self.number(k))
+        self._values = known
+        return found.get()
+
+    def _is_costly(self, k: int, seen: set[int]) -> bool:
+        if k in self._values or k in seen:
+            return False
+        seen.add(k)
+        line = self._formula[k]
+        return line.name not in _CHEAP or any(self._is_costly(operand, seen) for operand in line.operands)
+
+    def _entry(self, column: int) -> Value:
+        return self._function.load(I32, self.row.at(column, "i32"))
+
+    def _address(self, slot: int, offset: tuple[int, ...]) -> Value:
+        address, target = self._scratch.at(self._entry(slot), "double"), self._function.module.target
+        if not offset:
+            return address
+        places = self.number(offset[0]).to("i32") * target.block
+        if not target.is_gpu:  # there each thread has a scratch address of its own
+            places = places + self._function.lane_numbers().to("i32")
+        return address.at(places, "double")

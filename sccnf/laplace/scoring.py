@@ -1,0 +1,136 @@
+"""Fisher scoring, written in the IR so that a whole climb is one call of a back end."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from sccnf.compiler.frontend.program import Site
+from sccnf.compiler.ir import functions as fn
+from sccnf.compiler.ir.arrays import Array, Operand, lift, zeros
+from sccnf.compiler.ir.density import Density, impossible_if_undefined
+from sccnf.compiler.ir.information import Information, Local, by_factor, tempered
+from sccnf.compiler.ir.queries import Arrays
+from sccnf.compiler.ir.repeat import repeat
+from sccnf.compiler.ir.sparse import Factor
+
+_CLOSE_ENOUGH = 0.01  # squared distance to the optimum, in posterior standard deviations
+_LONGEST_STEP = 2.0  # in prior spreads
+_RIDGE = 1e-6  # of the prior's precision, so that the information is never singular
+_LARGEST_PRIOR_SHARE = 0.999
+
+
+@dataclass(frozen=True)
+class Scored:
+    """The quadratic approximation at one point.
+
+    Attributes:
+        is_usable: Whether the density is positive there, and its factor finite.
+        direction: The step to the approximation's maximum, and ``decrement`` its squared length in sds.
+        leverages: For each site of ``local.spreads``, the posterior variance of each standardised residual.
+    """
+
+    local: Local
+    factor: Factor
+    is_usable: Array
+    direction: Array
+    decrement: Array
+    leverages: dict[Site, Array]
+
+
+def score(density: Density, information: Information, u: Array, data: Array, spread: Array, power: Array) -> Scored:
+    """``spread`` is that of each node's prior, and the continuous priors are raised to the ``power``.
+
+    The joint mode of a hierarchy has its scales at 0. So, as in EM, each scale sees its group's residuals with
+    their posterior variance added.
+    """
+    sparsity = information.sparsity
+    local = information.at(density, u.as_read(), data, spread, power)
+    sparsity.rows(local.precision)[:, 0].add(_RIDGE * power / fn.square(spread))
+    factor = sparsity.factorise(local.precision)
+    is_finite = fn.all_of(factor.variances > 0) & fn.all_of(fn.isfinite(factor.slopes), (0, 1))
+
+    gradient, leverages = fn.concatenate([local.gradient, lift(np.zeros(1))]).in_buffer(), {}
+    covariance = sparsity.covariance(factor)
+    for site, own in local.spreads.items():
+        exists = own.nodes < sparsity.size
+        rows, first, second = np.nonzero(exists[:, :, None] & exists[:, None])
+        near = covariance[sparsity.entries(own.nodes[rows, first], own.nodes[rows, second])]
+        variances = zeros(own.residual.shape[:2])
+        variances[rows].add(near[:, None] * own.residual[rows, :, first] * own.residual[rows, :, second])
+        leverages[site] = (fn.clip(variances, 0, 1) * power.equals(1)).stored()
+        gradient[own.nodes[:, None]].add(leverages[site][..., None] * own.log_scale)
+    direction = sparsity.solve(factor, gradient[:-1])
+    is_usable = (fn.isfinite(local.log_prob) & is_finite).stored()
+    return Scored(local, factor, is_usable, direction, (direction * gradient[:-1]).sum(), leverages)
+
+
+def climb(density: Density, given: Arrays, information: Information) -> Arrays:
+    """From `u`, take at most `iterations` steps. Returns the end's `centre`, `log_prob`, `variances` and `slopes`.
+
+    Each step is the best of three: a full one, a shorter one, and a cautious one that shrinks until it gains.
+    Where the density is never positive, the prior's spread remains.
+    """
+
+    def step(state: Sequence[Array], fixed: Sequence[Array]) -> list[Operand]:
+        _going, steps_left, trust, u, *_ = state
+        data, spread, power = fixed
+        here = score(density, information, u, data, spread, power)
+        going = (here.is_usable & (here.decrement > _CLOSE_ENOUGH) & (trust > 1e-12) & (steps_left > 0)).stored()
+
+        limit, direction = _LONGEST_STEP * spread, here.direction
+        cautious = direction * (0.2 * trust / fn.maximum(fn.amax(abs(direction) / limit), 1))
+        best, highest = u, lift(0)
+        for move in (direction, fn.clip(0.55 * direction, -limit, limit), cautious):
+            candidate = (u + move).stored()
+            gain = _gain(density, here, candidate, data, power).stored()
+            best, highest = fn.where(going & (gain > highest), candidate, best), fn.maximum(gain, highest)
+        trust = fn.where(highest > 0, fn.minimum(4 * trust, 1), 0.1 * trust)
+        variances = fn.where(here.is_usable, here.factor.variances, fn.square(spread))
+        slopes = fn.where(here.is_usable, here.factor.slopes, 0)
+        return [going, steps_left - 1, trust, best, here.local.log_prob, variances, slopes]
+
+    parents = information.sparsity.parents
+    state = [1.0, given["iterations"], 1.0, given["u"], 0.0, np.zeros(len(parents)), np.zeros(parents.shape)]
+    found = repeat(step, state, [given["data"], given["spread"], given["power"]])
+    return dict(zip(("centre", "log_prob", "variances", "slopes"), found[3:], strict=True))
+
+
+def _gain(density: Density, here: Scored, candidate: Array, data: Array, power: Array) -> Array:
+    """In the objective whose gradient ``score`` follows."""
+    joint, losses = density.joint(candidate, data), []
+    for site, leverage in here.leverages.items():
+        term = joint.terms[site]
+        assert term.formulas is not None and term.value is not None
+        proxy = term.formulas.proxy_at(term.value)
+        assert proxy is not None
+        ratio = here.local.spreads[site].scale / by_factor(site, proxy[1], term.value)
+        losses.append(0.5 * fn.times(leverage, fn.square(ratio) - 1))
+    return impossible_if_undefined(tempered(joint, power) - here.local.log_prob - fn.total(losses))
+
+
+def funnels(density: Density, given: Arrays, information: Information) -> Arrays:
+    """For each node that is drawn after its prior's parents, how that prior follows them near the `centre`.
+
+    Returns the prior's `share` of the node's precision, given its `scale`; and along a second axis, for the prior's
+    mean and for the change of its log scale, the `offsets` and the `slopes` on the parents.
+    """
+    sparsity, centre, scale = information.sparsity, given["centre"], given["scale"]
+    local = information.at(density, centre.as_read(), given["data"], scale)
+    residuals, log_scales, offsets = sparsity.zeros(), sparsity.zeros(), zeros(centre.shape)
+    for site, spread in local.spreads.items():
+        own = density.mask.node_of[density.graph.latents.of(site)]
+        for part, node in enumerate(own.T):  # a factor's later elements do not bear on its earlier ones
+            is_read = (spread.nodes < sparsity.size) & ~(spread.nodes[..., None] == own[:, None, part + 1 :]).any(-1)
+            is_last = (np.where(is_read, spread.nodes, -1).max(1) == node) & (node >= 0)
+            rows, places = np.nonzero(is_last[:, None] & (spread.nodes <= node[:, None]))
+            entries = sparsity.entries(node[rows], spread.nodes[rows, places])
+            residuals[entries].add(spread.residual[rows, part, places])
+            log_scales[entries].add(spread.log_scale[rows, part, places])
+            offsets[node[is_last]].add(spread.offset[is_last, part])
+    own_slope, on_parents = sparsity.rows(residuals)[:, 0], sparsity.rows(residuals)[:, 1:]
+    slopes = fn.finite_or(fn.stack([-on_parents / own_slope[:, None], sparsity.rows(log_scales)[:, 1:]], 1), 0).stored()
+    at_centre = fn.finite_or(fn.stack([centre - offsets, 0.0], 1), 0)
+    parents = fn.concatenate([centre, lift(np.zeros(1))])[sparsity.parents]
+    share = fn.minimum(fn.finite_or(fn.square(own_slope * scale), 0), _LARGEST_PRIOR_SHARE)
+    return {"share": share, "offsets": at_centre - (slopes * parents[:, None]).sum(), "slopes": slopes}

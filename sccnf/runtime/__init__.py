@@ -1,1 +1,0 @@
-"""A compiled program as batched torch."""
