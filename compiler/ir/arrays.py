@@ -139,16 +139,16 @@ class Array:
     def __abs__(self) -> "Array":
         return apply("abs", self)
 
-    def __lt__(self, other: "Operand") -> "Array":
+    def __lt__(self, other: "Array | float") -> "Array":
         return apply("less", self, other)
 
-    def __le__(self, other: "Operand") -> "Array":
+    def __le__(self, other: "Array | float") -> "Array":
         return apply("less_equal", self, other)
 
-    def __gt__(self, other: "Operand") -> "Array":
+    def __gt__(self, other: "Array | float") -> "Array":
         return apply("greater", self, other)
 
-    def __ge__(self, other: "Operand") -> "Array":
+    def __ge__(self, other: "Array | float") -> "Array":
         return apply("greater_equal", self, other)
 
     def __and__(self, other: "Operand") -> "Array":

@@ -122,7 +122,7 @@ class Density:
     def nodes_of(self, coordinates: Mapping[Site, Array]) -> Array:
         """The inverse of ``coordinates_of``. Each site's may be anything that broadcasts."""
         parts = [coordinates[site].broadcast_to((1, *coordinate_shape(site))) for site in self.graph.latents.sites]
-        return fn.concatenate([part.reshape(-1) for part in parts])[self.mask.latents]
+        return fn.concatenate([Const(np.zeros(0)), *(part.reshape(-1) for part in parts)])[self.mask.latents]
 
     def arrays(self, evaluation: Evaluation, names: Iterable[str]) -> dict[str, Array]:
         """Whole arrays by name."""

@@ -70,7 +70,7 @@ class Enumeration:
 
     def marginalise(self, terms: Mapping[Site, Array]) -> dict[Site, Array]:
         """Terms shaped (factors,) whose total is the log of the sum over all states."""
-        root_sums, summed = self._eliminate(terms)[1], {}
+        root_sums, summed = self._eliminate(terms)[1], dict[Site, Array]()
         for site, term in terms.items():
             own, is_outside = zeros((site.factors,)), self._buckets[site] == _NONE
             own[is_outside].add(term[0, is_outside])

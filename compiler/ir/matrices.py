@@ -182,7 +182,11 @@ class Loops(Algebra):
             return [fn.any_of(keys[1:] < keys[:-1]), keys, order]
 
         keys = fn.where(fn.isnan(x), math.inf, x)
-        state = [fn.any_of(keys[..., 1:] < keys[..., :-1]), keys, np.broadcast_to(np.arange(size), x.shape)]
+        state: list[Operand] = [
+            fn.any_of(keys[..., 1:] < keys[..., :-1]),
+            keys,
+            np.broadcast_to(np.arange(size), x.shape),
+        ]
         return repeat(exchange, state, items=x.shape[:-1])[2]
 
     def scan(self, function: Callable[[Array, Array], Array], x: Array) -> Array:

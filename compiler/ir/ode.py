@@ -72,22 +72,20 @@ def solve(
     bound = _EXPLODED * (1 + amax(abs(fn.stop_gradient(start))))[:, None]
 
     # Each interval between two times is an item, which starts from what the one before it ended with.
-    firsts = [end / 100, lift(-count), abs(start)[:, None], lift(0), start[:, None]]
+    firsts = [end / 100, lift(-count), abs(fn.stop_gradient(start))[:, None], lift(0), start[:, None]]
     carried = [zeros((solves, count, *x.shape[2:])) for x in firsts]
-    step, taken, peak, gave_up, y = carried
     begins = fn.concatenate([lift(np.zeros((1, 1))), goals[:, :-1]])
-    going = (begins < goals) & fn.isfinite(end) & fn.all_of(fn.isfinite(y))
+    going = (begins < goals) & fn.isfinite(end) & fn.all_of(fn.isfinite(carried[-1]))
 
     def advance(state: Sequence[Array], fixed: Sequence[Array]) -> list[Operand]:
         return _step(equation, effort, state, fixed)
 
+    state = [going, *carried[:-1], begins, carried[-1]]
     fixed = [goals, end, bound, start[:, None], *(x[:, None] for x in extras)]
-    _, step, taken, peak, gave_up, t, y = repeat(
-        advance, [going, step, taken, peak, gave_up, begins, y], fixed, smooth=2, items=(solves, count)
-    )
+    _, step, taken, peak, gave_up, t, y = repeat(advance, state, fixed, smooth=2, items=(solves, count))
     y = where(t.equals(goals)[..., None], y, math.nan).stored()
     for before, first, after in zip(carried, firsts, (step, taken, peak, gave_up, y), strict=True):
-        before[:, :1].add(first if before is carried[-1] else fn.stop_gradient(first))
+        before[:, :1].add(first)
         before[:, 1:].add(after[:, :-1])
 
     ranks = algebra.argsort(order)

@@ -43,7 +43,7 @@ def schedule(steps: Sequence[Step]) -> Schedule:
         if len(members) == 1 and not graph.has_edge(*component, *component):
             found.runs.append((members[0], 0, item_count(members[0])))
             continue
-        waves = []
+        waves: list[tuple[int, Step, int, int]] = []
         for step, depths in zip(members, _depths(members), strict=True):
             found.orders[step] = np.argsort(depths, kind="stable")
             levels, counts = np.unique(depths, return_counts=True)

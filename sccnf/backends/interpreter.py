@@ -69,7 +69,7 @@ class Interpreter:
             if len(cells) and may_be_view and (len(cells) == 1 or (steps == 1).all()):
                 self._tables[key] = slice(int(cells[0]), int(cells[-1]) + 1)
             else:
-                self._tables[key] = torch.tensor(cells, device=self.device)
+                self._tables[key] = self._tensor(cells)
         return self._tables[key]
 
     def _read(self, access: Access, run: Run, memory: "_Memory") -> Tensor:
@@ -91,15 +91,16 @@ class Interpreter:
             values = values.sum(0, keepdim=True)
         memory.add(access.buffer, selector, values)
 
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array.copy()).to(self.device)
+
     def _once(self, key: Hashable, make: Any) -> Any:
         if key not in self._tables:
             self._tables[key] = make()
         return self._tables[key]
 
     def _loop(self, block: LoopBlock, run: Run, memory: "_Memory") -> None:
-        constants = self._once(
-            block, lambda: [torch.tensor(x, device=self.device)[:, None, None] for x in block.constants]
-        )
+        constants = self._once(block, lambda: [self._tensor(x)[:, None, None] for x in block.constants])
         values: list[Tensor] = []
         for line in block.formula:
             operands = [values[k] for k in line.operands]
@@ -122,7 +123,7 @@ class Interpreter:
                 values.append(call_scalar(line.name, operands))
 
     def _moved(self, block: LoopBlock, slot: int, run: Run, offset: Tensor) -> Tensor:
-        cells = self._once((block, slot), lambda: torch.tensor(block.accesses[slot].cells, device=self.device))
+        cells = self._once((block, slot), lambda: self._tensor(block.accesses[slot].cells))
         return cells[run.start : run.stop, None, None] + offset.long()
 
     def _call(self, block: CallBlock, run: Run, memory: "_Memory") -> None:

@@ -91,7 +91,15 @@ def climb(density: Density, given: Arrays, information: Information) -> Arrays:
         return [going, steps_left - 1, trust, best, here.local.log_prob, variances, slopes]
 
     parents = information.sparsity.parents
-    state = [1.0, given["iterations"], 1.0, given["u"], 0.0, np.zeros(len(parents)), np.zeros(parents.shape)]
+    state: list[Operand] = [
+        1.0,
+        given["iterations"],
+        1.0,
+        given["u"],
+        0.0,
+        np.zeros(len(parents)),
+        np.zeros(parents.shape),
+    ]
     found = repeat(step, state, [given["data"], given["spread"], given["power"]])
     return dict(zip(("centre", "log_prob", "variances", "slopes"), found[3:], strict=True))
 
