@@ -6,10 +6,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import cast
 
 from sccnf.compiler import limits
 from sccnf.compiler.analysis.graph import build_graph
-from sccnf.compiler.analysis.inverse import MODES, Inverse, invert
+from sccnf.compiler.analysis.inverse import MODES, Elimination, Inverse, Mode, invert, invert_as_stored
 from sccnf.compiler.errors import CompileError, Source
 from sccnf.compiler.frontend import syntax
 from sccnf.compiler.frontend.checker import check
@@ -27,6 +28,7 @@ class Compilation:
     source: Source
     given: Mapping[str, Floats] = field(default_factory=dict)
     mode: str = "auto"
+    elimination: Elimination = field(default_factory=Elimination)
 
     def __post_init__(self) -> None:
         if self.mode not in MODES:
@@ -42,7 +44,10 @@ class Compilation:
     def at(self, signature: ShapeSignature) -> Inverse:
         """The inverse, which holds the graph, which holds the program."""
         with _without_collecting():
-            return invert(build_graph(self.check(signature)), self._mode_for_all_sizes)
+            graph = build_graph(self.check(signature))
+            if signature == self.elimination.signature:
+                return invert_as_stored(graph, cast(Mode, self.mode), self.elimination)
+            return invert(graph, self._mode_for_all_sizes, self.elimination.widest_refresh)
 
     @cached_property
     def _mode_for_all_sizes(self) -> str:

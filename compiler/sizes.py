@@ -45,6 +45,12 @@ def resize(compilation: Compilation, program: Program, changes: Mapping[str, int
     return None
 
 
+def at_other_sizes(compilation: Compilation, program: Program) -> Program | None:
+    """The program with each free size changed by a different amount, or None if it has no such size."""
+    changes = {size: 1 + k for k, size in enumerate(free_sizes(compilation, program))}
+    return resize(compilation, program, changes)
+
+
 def find_lengths(compilation: Compilation, example: Program) -> list[Length]:
     """The axes that follow exactly one size, found by changing each size in turn."""
     before, found = array_shapes(example), []

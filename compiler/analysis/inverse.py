@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Generator, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -11,17 +11,49 @@ import numpy as np
 from sccnf.compiler import limits
 from sccnf.compiler.analysis.dependencies import EMPTY
 from sccnf.compiler.analysis.graph import Graph, too_many_edges
-from sccnf.compiler.analysis.nami import Eliminated, eliminate, to_bits
+from sccnf.compiler.analysis.keys import Key, stored_keys
+from sccnf.compiler.analysis.nami import WIDEST_REFRESH, Eliminated, eliminate, eliminate_in_order, to_bits
 from sccnf.compiler.errors import CompileError
-from sccnf.compiler.frontend.program import Constant, Ints, Site
+from sccnf.compiler.frontend.program import Constant, Ints, ShapeSignature, Site
+from sccnf.errors import SccnfError
 
 Mode = Literal["forward", "reverse"]
 MODES = ("auto", "forward", "reverse")
 
 
 @dataclass(frozen=True, eq=False)
+class RandomEdges:
+    """The edges of the random mask with this ``seed``, as boolean tables with a row for each continuous latent.
+
+    The rows, and the columns of ``parents``, are in sampling order. Those of ``data`` are in the order of its keys.
+    """
+
+    seed: int
+    parents: np.ndarray
+    data: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Elimination:
+    """How the latents are ordered: by NaMI, except at the one ``signature`` whose order a saved guide stores.
+
+    Attributes:
+        widest_refresh: NaMI's limit on refreshing costs.
+        order: The keys of the continuous and then the hidden latents, in sampling order.
+        random_edges: The stored edges of a random mask.
+    """
+
+    widest_refresh: int = WIDEST_REFRESH
+    signature: ShapeSignature | None = None
+    order: tuple[Key, ...] = ()
+    random_edges: RandomEdges | None = None
+
+
+@dataclass(frozen=True, eq=False)
 class Inverse:
-    """Each list is in sampling order, and the lists are drawn one after another.
+    """A factorisation of the posterior, as Π q(latent | its inverse parents).
+
+    Each list is in sampling order, and the lists are drawn one after another.
 
     Attributes:
         continuous: The latents that the flow draws.
@@ -29,6 +61,7 @@ class Inverse:
         barren: Latents with no observed descendant, drawn last from their own priors.
         parents: The latent inverse parents of every latent.
         edges: All inverse edges, from latents and from data.
+        random_edges: What a saved guide's random mask reads instead.
     """
 
     graph: Graph
@@ -38,6 +71,7 @@ class Inverse:
     barren: tuple[int, ...]
     parents: dict[int, tuple[int, ...]]
     edges: int
+    random_edges: RandomEdges | None = None
 
     @cached_property
     def rank(self) -> dict[int, int]:
@@ -81,13 +115,13 @@ class Inverse:
         return found
 
 
-def invert(graph: Graph, mode: str = "auto") -> Inverse:
-    """``auto`` runs both modes side by side, always the one with fewer edges so far, until one ends."""
+def invert(graph: Graph, mode: str = "auto", widest_refresh: int = WIDEST_REFRESH) -> Inverse:
+    """The faithful inverse that NaMI (Webb et al. 2018) finds, eliminating ``forward`` or in ``reverse``.
+
+    ``auto`` runs both modes side by side, always the one with fewer edges so far, until one ends.
+    """
     informed = _informed(graph)
-    sites = graph.latents.sites
-    hidden = [k for site in sites if _is_hidden(site) for k in graph.latents.of(site).ravel().tolist() if k in informed]
-    for site in dict.fromkeys(map(graph.latents.site, hidden)):
-        _check_summable(site, graph)
+    hidden = _hidden(graph, informed)
     neighbours, data = _moralise(graph, informed)
     children: list[list[int]] = [[] for _ in graph.parents]
     for latent in informed:
@@ -97,9 +131,9 @@ def invert(graph: Graph, mode: str = "auto") -> Inverse:
     phases = (hidden, sorted(informed.difference(hidden)))
     runs: dict[Mode, Generator[tuple[int, int], None, list[Eliminated]]] = {}
     if mode != "forward":
-        runs["reverse"] = eliminate(list(neighbours), list(data), children, phases)
+        runs["reverse"] = eliminate(list(neighbours), list(data), children, phases, widest_refresh)
     if mode != "reverse":
-        runs["forward"] = eliminate(list(neighbours), list(data), graph.parents, phases)
+        runs["forward"] = eliminate(list(neighbours), list(data), graph.parents, phases, widest_refresh)
     committed = dict.fromkeys(runs, 0)
     while committed:
         ahead = min(committed, key=committed.__getitem__)
@@ -109,7 +143,28 @@ def invert(graph: Graph, mode: str = "auto") -> Inverse:
             return _assemble(graph, ahead, finished.value[::-1], len(hidden))
         if between_latents > limits.INVERSE_EDGES:
             del committed[ahead]
-    raise too_many_edges(max(sites, key=lambda site: site.factors))
+    raise too_many_edges(max(graph.latents.sites, key=lambda site: site.factors))
+
+
+def invert_as_stored(graph: Graph, mode: Mode, elimination: Elimination) -> Inverse:
+    """The inverse with the stored order, which NaMI once found in this ``mode``."""
+    informed = _informed(graph)
+    hidden = _hidden(graph, informed)
+    latent_of = {key: latent for latent, key in enumerate(stored_keys(graph.latents, graph.program))}
+    order = [latent_of.get(key, -1) for key in elimination.order]
+    if set(order) != informed or set(order[len(order) - len(hidden) :]) != set(hidden):
+        raise SccnfError("this release finds other latents in the guide's model than it was trained on: train it again")
+    removed = eliminate_in_order(*_moralise(graph, informed), reversed(order))
+    return replace(_assemble(graph, mode, removed[::-1], len(hidden)), random_edges=elimination.random_edges)
+
+
+def _hidden(graph: Graph, informed: set[int]) -> list[int]:
+    """The informed latents that the flow does not draw."""
+    sites = filter(_is_hidden, graph.latents.sites)
+    hidden = [k for site in sites for k in graph.latents.of(site).ravel().tolist() if k in informed]
+    for site in dict.fromkeys(map(graph.latents.site, hidden)):
+        _check_summable(site, graph)
+    return hidden
 
 
 def _is_hidden(site: Site) -> bool:

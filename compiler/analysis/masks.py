@@ -7,7 +7,8 @@ from itertools import pairwise
 import numpy as np
 
 from sccnf.compiler import limits
-from sccnf.compiler.analysis.inverse import Inverse
+from sccnf.compiler.analysis.inverse import Inverse, RandomEdges
+from sccnf.compiler.analysis.keys import element_keys
 from sccnf.compiler.frontend.program import Ints, Site
 from sccnf.errors import SccnfError
 
@@ -67,25 +68,45 @@ class Mask:
             allowed[node, [*parents, *(len(self) + data)]] = True
         return allowed
 
+    def random_edges(self, seed: int) -> RandomEdges:
+        """The edges of this mask, which was drawn with ``seed``, in the form that a saved guide keeps."""
+        nodes = self.node_of[list(self.inverse.continuous)]
+        allowed = self.matrix()[nodes]
+        data_columns = len(self) + _data_in_key_order(self.inverse)
+        return RandomEdges(seed, np.tril(allowed[:, nodes], -1), allowed[:, data_columns])
+
+
+def _data_in_key_order(inverse: Inverse) -> Ints:
+    keys = element_keys(inverse.graph.data)
+    return np.array(sorted(range(len(keys)), key=keys.__getitem__), np.int64)
+
 
 def build_mask(inverse: Inverse, kind: str = "faithful", seed: int = 0) -> Mask:
-    """``dense`` reads all that is drawn or known before; ``random`` has as many edges as ``faithful``.
+    """The mask of a ``kind`` for an inverse, with its nodes sorted into levels that can be drawn at once.
 
+    ``faithful`` has the inverse's edges.
+    ``dense`` reads all that is drawn or known before; ``random`` has as many edges as ``faithful``.
     ``none`` is for a flow that ignores the graph; its start and its order of nodes are those of ``dense``.
     """
     order = inverse.continuous
     parents = [[inverse.rank[parent] for parent in inverse.parents[latent]] for latent in order]
     data = None
     if kind != "faithful":
-        earlier, known = (np.tri(len(order), k=-1, dtype=bool), np.ones((len(order), len(inverse.graph.data)), bool))
+        earlier = np.tri(len(order), k=-1, dtype=bool)
+        known = np.ones((len(order), len(inverse.graph.data)), bool)
         if earlier.sum() + known.size > limits.INVERSE_EDGES:
             raise SccnfError(f"a {kind} mask is limited to {limits.INVERSE_EDGES:,} possible edges")
-        if kind == "random":
+        stored = inverse.random_edges
+        if kind == "random" and stored is not None and stored.seed == seed:
+            earlier = stored.parents
+            known[:, _data_in_key_order(inverse)] = stored.data
+        elif kind == "random":
             rng = np.random.default_rng(seed)
             faithful_data = inverse.data_parents()
             earlier[earlier] = rng.permutation(earlier.sum()) < sum(map(len, parents))
             known[known] = rng.permutation(known.size) < sum(len(faithful_data[latent]) for latent in order)
-        parents, data = ([np.flatnonzero(row).tolist() for row in earlier], [np.flatnonzero(row) for row in known])
+        parents = [np.flatnonzero(row).tolist() for row in earlier]
+        data = [np.flatnonzero(row) for row in known]
 
     depths: list[int] = []
     for found in parents:
@@ -111,6 +132,7 @@ def colour(parents: tuple[tuple[int, ...], ...]) -> Ints:
 
 
 def padded(rows: "list[list[int]] | tuple[tuple[int, ...], ...]", filler: int) -> Ints:
+    """Rows of unequal length as a table, with ``filler`` after the end of each."""
     table = np.full((len(rows), max(map(len, rows), default=0)), filler, np.int64)
     for place, row in zip(table, rows, strict=True):
         place[: len(row)] = row

@@ -16,7 +16,7 @@ from torch import Tensor
 from sccnf.errors import SccnfError
 from sccnf.files.atomic import replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # since format 1, only guides have changed: they store their wiring
 _HEADER_KEY = "sccnf"
 
 
@@ -27,6 +27,11 @@ class Saved:
     kind: str
     settings: Mapping[str, Any]
     tensors: Mapping[str, Tensor]
+    format: int = FORMAT_VERSION
+
+    def under(self, prefix: str) -> dict[str, Tensor]:
+        """The tensors whose names start with ``prefix``, by the rest of their names."""
+        return {name.removeprefix(prefix): x for name, x in self.tensors.items() if name.startswith(prefix)}
 
 
 def check_replaceable(path: str | Path | None) -> None:
@@ -40,12 +45,13 @@ def check_replaceable(path: str | Path | None) -> None:
 
 
 def write_saved(path: str | Path, saved: Saved) -> None:
+    """Write a file whole or not at all. The same content always gives the same bytes."""
     check_replaceable(path)
     tensors = {
         name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
         for name, tensor in saved.tensors.items()
     }
-    header = {"format": FORMAT_VERSION, "kind": saved.kind, "settings": saved.settings}
+    header = {"format": saved.format, "kind": saved.kind, "settings": saved.settings}
     header = json.loads(json.dumps(header))  # as a reader will see it
     header["checksum"] = checksum(header, tensors)
     with replacing(path) as stream:
@@ -73,7 +79,7 @@ def read_saved(path: str | Path, kind: str | None = None) -> Saved:
         raise SccnfError(f"{path} is damaged: its checksum does not match its contents")
     if kind is not None and header["kind"] != kind:
         raise SccnfError(f"{path} holds a {header['kind']}, but a {kind} is needed here")
-    return Saved(header["kind"], header["settings"], tensors)
+    return Saved(header["kind"], header["settings"], tensors, header["format"])
 
 
 def checksum(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str:

@@ -25,7 +25,8 @@ class LeastSquares(nn.Module):
         for family in families.unique().tolist():
             x = features[families == family].permute(2, 0, 1).flatten(0, 1)[:_MOST_SAMPLES]
             y = targets[families == family].T.flatten()[:_MOST_SAMPLES]
-            used = torch.cat([(x != 0).any(0), x.new_ones(1, dtype=torch.bool)])
+            # A constant feature adds nothing to the intercept, and its slope would record its value.
+            used = torch.cat([(x != x[:1]).any(0), x.new_ones(1, dtype=torch.bool)])
             x = torch.cat([x, torch.ones_like(x[:, :1])], 1)[:, used]
             if len(x) < 4 * x.shape[1]:
                 continue

@@ -9,10 +9,8 @@ from torch import Tensor, nn
 from sccnf.backends.batching import in_pieces
 from sccnf.backends.runtime import Runtime
 from sccnf.cnf.masked import MaskedLayer
-from sccnf.compiler.analysis.plates import LAYOUT_VERSION, plan_layout
+from sccnf.compiler.analysis.plates import Layout
 from sccnf.compiler.frontend.program import ShapeSignature
-from sccnf.compiler.sizes import free_sizes, resize
-from sccnf.errors import SccnfError
 from sccnf.guide.encoder import Encoder
 from sccnf.guide.ffjord import Ffjord
 from sccnf.guide.flow import Context, Flow
@@ -33,21 +31,11 @@ class GuideNetwork(nn.Module):
     """
 
     def __init__(
-        self,
-        runtime: Runtime,
-        reference: ShapeSignature,
-        settings: Settings,
-        has_blanks: bool,
-        layout_version: int = LAYOUT_VERSION,
+        self, runtime: Runtime, reference: ShapeSignature, settings: Settings, has_blanks: bool, layout: Layout
     ) -> None:
         super().__init__()
         self.runtime, self.reference, self.settings = runtime, reference, settings
-        program = runtime.at(reference).program
-        changes = {size: 1 + k for k, size in enumerate(free_sizes(runtime.compilation, program))}
-        resized = resize(runtime.compilation, program, changes)
-        if resized is not None and settings.mask != "faithful":
-            raise SccnfError(f"a {settings.mask} mask needs fixed sizes: give them with --set")
-        self.layout = layout = plan_layout(runtime.at(reference).mask, resized, layout_version)
+        self.layout = layout
         indices, channels = self.indices(reference), settings.channels
         self.preparation = Preparation(layout, indices, settings.start, has_blanks)
         encoder, nodes = (PlainEncoder, 1) if settings.mask == "none" else (Encoder, len(layout.families))

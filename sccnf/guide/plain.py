@@ -16,7 +16,8 @@ class PlainEncoder(nn.Module):
 
     def __init__(self, preparation: Preparation, indices: GraphIndices, channels: int) -> None:
         super().__init__()
-        inputs = len(indices.direct) * (1 + preparation.has_blanks) + len(indices) * preparation.node_features
+        nodes = len(preparation.layout.families)
+        inputs = len(indices.direct) * (1 + preparation.has_blanks) + nodes * preparation.node_features
         self.first = MaskedLayer(1, inputs, channels, silu)
         self.second = MaskedLayer(1, channels, channels, silu, gain=1.5)
         self.outputs = 2 * channels

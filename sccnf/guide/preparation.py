@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from sccnf.backends.batching import sets_at_once
 from sccnf.cnf.masked import read, with_spare
 from sccnf.compiler.analysis.plates import Layout
+from sccnf.data.binding import Group
 from sccnf.data.observations import unconstrained_data
 from sccnf.guide.indices import GraphIndices
 from sccnf.guide.least_squares import LeastSquares
 from sccnf.guide.pooling import pooled_sums
-from sccnf.guide.scaling import Scaler, squash
+from sccnf.guide.scaling import FEWEST_TABLE_VALUES, Scaler, squash
 from sccnf.laplace.approximation import Laplace, fit_laplace, with_funnels
 from sccnf.laplace.curvature import Curvature
 from sccnf.laplace.gaussian import Gaussian
@@ -24,6 +25,7 @@ _VAGUE = 10.0
 _SLOPE_FEATURES = 4
 _PROBES = (-2.0, 2.0)
 _MOST_PROBED = 12
+_LEAST_FEATURE_SPREAD = 0.125
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,16 @@ def _combine(parts: Sequence[Prepared], function: Callable[[Sequence[Tensor]], T
     )
 
 
+def _typical_data(simulated: Tensor, table: Group | None) -> Tensor:
+    """Two parts of the user's data sets to one of simulations, so that vague priors do not squeeze them to a point."""
+    if table is None or not table.is_observed:
+        return simulated
+    sets, device = max(8, simulated.shape[1]), simulated.device
+    own = table.data[:, torch.randint(len(table.rows), (sets,), device=device)]
+    typical = torch.cat([own, simulated[:, : sets // 2]], 1)
+    return typical[:, torch.randperm(typical.shape[1], device=device)]
+
+
 class Preparation(nn.Module):
     """Holds only statistics of a first batch of simulations, which ``calibrate`` sets."""
 
@@ -77,7 +89,7 @@ class Preparation(nn.Module):
         super().__init__()
         families = len(layout.families)
         self.layout, self.is_anchored, self.has_blanks = layout, start == "anchor", has_blanks
-        self.is_probed = not layout.columns and len(indices) <= _MOST_PROBED
+        self.is_probed = not layout.columns and families <= _MOST_PROBED
         self.slope_features = min(_SLOPE_FEATURES, layout.width)
         self.node_features = self.is_anchored * (3 + self.slope_features + len(_PROBES) * self.is_probed)
         self.row_features = [pool.values + pool.parents + 2 - pool.is_exchangeable for pool in layout.pools.values()]
@@ -88,28 +100,62 @@ class Preparation(nn.Module):
         linear_features = layout.width + layout.direct_slots.shape[1] + len(layout.pools)
         self.least_squares = LeastSquares(families, linear_features) if start == "least-squares" else None
 
-    def calibrate(self, indices: GraphIndices, u: Tensor, simulated: Tensor, typical: Tensor) -> None:
-        """From the prior draws ``u``, (nodes, sets), the data ``simulated`` from them, and ``typical`` data."""
+    def calibrate(self, indices: GraphIndices, u: Tensor, simulated: Tensor, table: Group | None) -> None:
+        """Fit the scalers and the start to prior draws ``u``, (nodes, sets), and the data ``simulated`` from them.
+
+        The simulations took their inputs from the user's ``table``, if there is one. Whatever is fitted to it
+        is kept coarse, since a guide is passed on and must hold none of its values.
+        """
         if not len(indices):
             return
+        graph = indices.instance.graph
         self.latents.fit_families(u, indices.families)
+        if table is not None and any(any(graph.data_parents[site]) for site in graph.latents.sites):
+            self.latents.coarsen()  # these priors read the table
         if Curvature.is_affordable(indices.instance):
             self._choose_starting_points(indices)
 
-        values = self._values(indices, typical)
-        self.direct.fit(values[indices.direct])
-        for scaler, rows in zip(self.rows, indices.rows, strict=True):
-            assert isinstance(scaler, Scaler)
-            scaler.fit(values[rows].movedim(0, -1).flatten(-2))
+        typical = _typical_data(simulated, table)
+        is_input = torch.zeros(len(graph.data) + 1, dtype=torch.bool, device=u.device)
+        for site in graph.data.sites:
+            is_input[graph.data.slices[site]] = site.role == "input"
+        self._fit_data_scalers(indices, typical, simulated, table, is_input)
+
+        is_scarce = table is not None and len(table.rows) < FEWEST_TABLE_VALUES
         if self.least_squares is not None and simulated.shape[1]:
-            standard = self.latents(u, indices.families)
-            features = torch.cat([with_spare(standard)[indices.parents], self._linear_features(indices, simulated)], 1)
+            standard, seen = self.latents(u, indices.families), simulated.clone()
+            if is_scarce:  # slopes on the inputs of a few data sets would be in proportion to those inputs
+                seen[is_input.nonzero()[:, 0]] = torch.nan
+            features = torch.cat([with_spare(standard)[indices.parents], self._linear_features(indices, seen)], 1)
             self.least_squares.fit(features, standard, indices.families)
         if self.is_anchored:
-            some = typical[:, : min(256, self._sets_at_once(indices))]
-            self.anchored.fit_families(
-                self._anchor_features(indices, some, self.anchor(indices, some))[1], indices.families
-            )
+            some = simulated if is_scarce else typical
+            self._fit_anchor_scaler(indices, some[:, : min(256, self._sets_at_once(indices))], table is not None)
+
+    def _fit_data_scalers(
+        self, indices: GraphIndices, typical: Tensor, simulated: Tensor, table: Group | None, is_input: Tensor
+    ) -> None:
+        typical, simulated = self._values(indices, typical), self._values(indices, simulated)
+        own = None if table is None else self._values(indices, table.data)
+        # Each scaler's data, as numbers in a table of (columns, rows).
+        numbers = [indices.direct[:, None], *(rows.T for rows in indices.rows)]
+        for scaler, index in zip([self.direct, *self.rows], numbers, strict=True):
+            assert isinstance(scaler, Scaler)
+            if own is None:
+                scaler.fit(typical[index].flatten(1))
+            else:
+                scaler.fit_data(typical[index], simulated[index], own[index], is_input[index].any(1))
+
+    def _fit_anchor_scaler(self, indices: GraphIndices, data: Tensor, reads_table: bool) -> None:
+        if not data.shape[1]:
+            return
+        features = self._anchor_features(indices, data, self.anchor(indices, data))[1]
+        self.anchored.fit_families(features, indices.families)
+        if reads_table:
+            # All features but the mode have no units, and may be all but exact functions of the inputs.
+            least_spread = torch.full_like(self.anchored.spread, _LEAST_FEATURE_SPREAD)
+            least_spread[:, 0] = 0
+            self.anchored.coarsen(least_spread)
 
     def _choose_starting_points(self, indices: GraphIndices) -> None:
         """The prior's median; the same with 0 where it is vague, as its median may be absurd; and some more."""

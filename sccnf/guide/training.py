@@ -5,12 +5,13 @@ import time
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-import torch
-
+from sccnf.compiler.analysis.plates import DEFAULT_RULES, LayoutRules, plan_layout
+from sccnf.compiler.sizes import at_other_sizes
 from sccnf.data.designs import Designs
 from sccnf.devices import seeded
 from sccnf.errors import SccnfError
 from sccnf.guide.examples import finite_simulations
+from sccnf.guide.format_1 import renamed_weights
 from sccnf.guide.network import GuideNetwork
 from sccnf.guide.settings import Settings
 from sccnf.guide.task import GuideTask
@@ -91,7 +92,7 @@ def train(
             task, saving = GuideTask(posterior, designs), None
             if checkpoint is not None:
                 identity = {**asdict(settings), "model or data": fingerprint(designs)}
-                saving = Checkpoint(checkpoint, {"guide": posterior}, identity, resume)
+                saving = Checkpoint(checkpoint, {"guide": posterior}, identity, resume, from_format_1=renamed_weights)
             if schedule.seconds is not None:  # setting up is part of the budget
                 schedule.seconds = max(schedule.seconds / 2, schedule.seconds - (time.perf_counter() - started))
             optimizer = Soap(posterior.parameters(), _RATE[settings.flow])
@@ -104,21 +105,21 @@ def train(
     return Trained(posterior.eval().requires_grad_(False), designs.size_ranges(), history, simulations)
 
 
-def calibrated(designs: Designs, settings: Settings) -> GuideNetwork:
+def calibrated(designs: Designs, settings: Settings, rules: LayoutRules = DEFAULT_RULES) -> GuideNetwork:
     """An untrained guide, which equals its start."""
     signature = designs.largest
-    posterior = GuideNetwork(designs.runtime, signature, settings, designs.has_blanks)
+    instance = designs.runtime.at(signature)
+    resized = at_other_sizes(designs.runtime.compilation, instance.program)
+    if resized is not None and settings.mask != "faithful":
+        raise SccnfError(f"a {settings.mask} mask needs fixed sizes: give them with --set")
+    layout = plan_layout(instance.mask, resized, rules)
+    posterior = GuideNetwork(designs.runtime, signature, settings, designs.has_blanks, layout)
     indices, group = posterior.indices(signature), designs.group_at(signature)
     sets = max(8, min(_PILOT_SETS, _PILOT_ELEMENTS // indices.instance.elements))
     u, simulated = finite_simulations(designs, signature, group, sets)
-    typical = simulated
-    if group is not None and group.is_observed:  # vague priors must not squeeze the user's own data into one point
-        own = group.data[:, torch.randint(len(group.rows), (sets,), device=u.device)]
-        typical = torch.cat([own, simulated[:, : sets // 2]], 1)
-        typical = typical[:, torch.randperm(typical.shape[1], device=u.device)]
-    if not typical.shape[1]:
+    if not simulated.shape[1] and (group is None or not group.is_observed):
         raise designs.nothing_finite()
-    posterior.preparation.calibrate(indices, u[:, 0], simulated, typical)
+    posterior.preparation.calibrate(indices, u[:, 0], simulated, group)
     return posterior
 
 

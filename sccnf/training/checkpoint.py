@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -37,6 +37,7 @@ class Checkpoint:
         identity: JSON-ready facts that a resumed run must share, such as its data's hash and its options.
         resume: Go on from the file if there is one. Otherwise an existing file is refused, not overwritten.
         every_seconds: The most training time that a kill can cost.
+        from_format_1: Brings the state of a part up to date, if the file has format 1.
     """
 
     path: Path
@@ -44,6 +45,7 @@ class Checkpoint:
     identity: Mapping[str, Any]
     resume: bool = False
     every_seconds: float = 30.0
+    from_format_1: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None
 
     @staticmethod
     def beside(output: str | Path) -> Path:
@@ -84,8 +86,11 @@ class Checkpoint:
         device = weights[0].device
         state = _unpack(saved.settings["state"], saved.tensors, device)
         for name, part in self.parts.items():
+            own = state["parts"][name]
+            if saved.format == 1 and self.from_format_1 is not None:
+                own = self.from_format_1(own)
             try:
-                part.load_state_dict(state["parts"][name])
+                part.load_state_dict(own)
             except RuntimeError as error:
                 raise SccnfError(f"cannot resume from {self.path}: its {name} is of another release") from error
         # Not `load_state_dict`, which casts every tensor to its weight's dtype but ignores its layout.

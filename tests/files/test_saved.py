@@ -5,9 +5,8 @@ import safetensors.torch
 import torch
 
 from sccnf.errors import SccnfError
-from sccnf.files import saved as saved_module
 from sccnf.files.atomic import check_outputs, replacing
-from sccnf.files.saved import Saved, read_saved, write_saved
+from sccnf.files.saved import FORMAT_VERSION, Saved, read_saved, write_saved
 
 
 @pytest.fixture
@@ -56,10 +55,8 @@ def test_damaged_and_foreign_files_are_refused_by_name(path, damage, message):
         read_saved(path)
 
 
-def test_a_newer_format_asks_for_an_upgrade(path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(saved_module, "FORMAT_VERSION", saved_module.FORMAT_VERSION + 1)
-        write_saved(path, Saved("field", {}, {}))
+def test_a_newer_format_asks_for_an_upgrade(path):
+    write_saved(path, Saved("field", {}, {}, format=FORMAT_VERSION + 1))
     with pytest.raises(SccnfError, match="upgrade sccnf"):
         read_saved(path)
 

@@ -8,6 +8,7 @@ import torch
 import sccnf
 from sccnf.cnf.solve import Solver, integrate
 from sccnf.cnf.velocity import autograd_divergence
+from sccnf.compiler.analysis.plates import DEFAULT_RULES, LayoutRules
 from sccnf.compiler.frontend.program import ShapeSignature
 from sccnf.data.designs import Designs
 from sccnf.guide.settings import Settings
@@ -26,10 +27,10 @@ for j in range({groups}) {{
 """
 
 
-def scrambled(source, size=0.25, **settings):
+def scrambled(source, size=0.25, rules=DEFAULT_RULES, **settings):
     settings = Settings(**{"start": "least-squares", **settings})
     runtime = sccnf.compile_source(source)._binder("cpu", settings.mask).runtime
-    posterior = calibrated(Designs(runtime, None), settings).eval()
+    posterior = calibrated(Designs(runtime, None), settings, rules).eval()
     with torch.no_grad():
         for weight in posterior.flow.parameters():
             weight += (
@@ -119,9 +120,9 @@ def test_an_ffjord_node_reads_its_ancestors_and_nothing_else(name, mask):
     assert torch.equal(moved, allowed) and not allowed.all()
 
 
-def test_nodes_that_read_only_nearby_data_still_hear_of_all_that_their_mask_allows(monkeypatch):
-    monkeypatch.setattr("sccnf.compiler.analysis.plates._MOST_DIRECT_SLOTS", 0)
-    posterior = scrambled("z ~ Normal(zeros(14), 1)\nobserve y ~ Normal(convolve(z, [1, 2, 1]), 1)", start="prior")
+def test_nodes_that_read_only_nearby_data_still_hear_of_all_that_their_mask_allows():
+    source = "z ~ Normal(zeros(14), 1)\nobserve y ~ Normal(convolve(z, [1, 2, 1]), 1)"
+    posterior = scrambled(source, rules=LayoutRules(most_direct_slots=0), start="prior")
     assert posterior.layout.direct_slots.shape == (14, 3)
     assert torch.equal(*reach(posterior))
 

@@ -1,21 +1,17 @@
-"""Objectives, stopping, repeatability and saved guides."""
+"""Objectives, stopping and repeatability."""
 
 import math
 import signal
 from importlib.resources import files
-from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from scipy import stats
 
 import sccnf
 from sccnf.cnf.gated import GatedVelocity
-from sccnf.files.saved import write_saved
 from sccnf.guide.examples import Contrast
 from sccnf.guide.objective import contrastive_loss
-from sccnf.guide.storage import to_saved
 from sccnf.guide.task import GuideTask
 from sccnf.training.soap import Soap
 
@@ -117,33 +113,6 @@ def test_the_same_seed_and_steps_give_the_same_file(flow, tmp_path):
     assert torch.equal(weights[0], weights[1]) and not torch.equal(weights[0], weights[2])
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {},
-        {"flow": "ffjord"},
-        {"flow": "ffjord", "mask": "none"},
-        {"mask": "random", "seed": 3},
-        {"start": "least-squares"},
-    ],
-)
-def test_a_saved_guide_gives_the_same_answers(settings, tmp_path):
-    model = sccnf.compile(files("sccnf.models") / "state_space.ppl", {"T": 3}, inverse="forward")
-    guide = sccnf.train(model, steps=5, output=tmp_path / "guide.sccnf", **settings)
-    loaded, values = sccnf.load(tmp_path / "guide.sccnf"), model.simulate(3, seed=0)
-    assert torch.equal(loaded.log_prob(values), guide.log_prob(values))
-    assert loaded.infer(values).summary.equals(guide.infer(values).summary)
-    assert [path.name for path in tmp_path.iterdir()] == ["guide.sccnf"]
-    assert str(files("sccnf.models")).encode() not in (tmp_path / "guide.sccnf").read_bytes()
-
-
-@pytest.mark.parametrize("name", ["staged", "ffjord"])
-def test_a_guide_stored_in_format_1_still_gives_its_densities(name):
-    folder = Path(__file__).parent / "stored"
-    values = dict(np.load(folder / "values.npz"))
-    np.testing.assert_allclose(sccnf.load(folder / f"{name}.sccnf").log_prob(values), values[name], atol=2e-3)
-
-
 def test_density_in_own_units_integrates_to_one_with_bounds_and_barren_latents():
     model = sccnf.compile_source(
         "a ~ Gamma(3, 1)\nb ~ Uniform(0, a)\nc ~ Normal(b, 1)\nz ~ Bernoulli(0.3)\nobserve y ~ Normal(b + z, 1)"
@@ -189,19 +158,6 @@ def test_an_interrupted_run_resumes_and_refuses_other_settings(tmp_path, monkeyp
         sccnf.train(model, steps=200, start="prior", output=output, resume=True, objective="forward")
     guide = sccnf.train(model, steps=200, start="prior", output=output, resume=True)
     assert len(shares) == 200 and conjugate_kl(guide) < 0.03 and list(tmp_path.iterdir()) == [output]
-
-
-def test_the_pixels_of_a_small_grid_get_weights_of_their_own_unless_stored_otherwise(tmp_path, monkeypatch):
-    model = sccnf.compile(files("sccnf.models") / "deconvolution.ppl")
-    assert len(sccnf.train(model, steps=0, start="prior")._posterior.layout.families) == 81
-    with monkeypatch.context() as patch:
-        patch.setattr("sccnf.compiler.analysis.plates._SMALL_GRID", 0)
-        shared = sccnf.train(model, steps=2, start="prior")
-    saved, values = to_saved(shared._trained), model.simulate(2, seed=0)
-    del saved.settings["layout"]
-    write_saved(tmp_path / "old.sccnf", saved)
-    sccnf.load(tmp_path / "old.sccnf").save(tmp_path / "again.sccnf")
-    assert torch.equal(sccnf.load(tmp_path / "again.sccnf").log_prob(values), shared.log_prob(values))
 
 
 def test_solver_evaluations_are_the_calls_of_the_velocity(monkeypatch):
