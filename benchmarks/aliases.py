@@ -56,7 +56,9 @@ def grid_posterior(t: Tensor, d: Tensor, y: Tensor) -> tuple[Any, Any]:
 
 def compare(frequencies: Any, masses: Any, drawn: Any) -> tuple[int, int, float]:
     """Heavy aliases, those that got under a quarter of their mass, and the worst error of a mass."""
-    masses, heavy, lost, worst = masses.copy(), 0, 0, 0.0
+    masses = masses.copy()
+    heavy = lost = 0
+    worst = 0.0
     while True:
         cumulative = np.concatenate([[0], masses.cumsum()])
         held = (
@@ -99,7 +101,9 @@ def main() -> None:
         "seconds",
         is_header=True,
     )
-    losers = f"{(lost > 0).sum()}" + f" (rows {rows[lost > 0].astype(int).tolist()})" * bool(lost.any())
+    losers = str((lost > 0).sum())
+    if lost.any():
+        losers += f" (rows {rows[lost > 0].astype(int).tolist()})"
     common.print_row(options.rows, len(found), (heavy > 1).sum(), losers, worst.max(), clock.seconds)
 
 

@@ -95,6 +95,7 @@ def count_wrong(
 
 
 def audit(name: str, rows: int, compared: int, seconds: float) -> None:
+    """Print calibration and agreement with NUTS for a trained guide, a hasty one, and misspecified data."""
     model = common.example(name)
     trained, hasty = common.train_for(name, seconds=seconds), common.train_for(name, steps=5)
     truth = {key: x.numpy() for key, x in common.simulated(model, name, rows, seed=1).items()}

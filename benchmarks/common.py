@@ -24,6 +24,7 @@ MODELS = Path(__file__).parent / "models"
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
+    """The options that every benchmark takes."""
     options = argparse.ArgumentParser(description=description)
     options.add_argument("--threads", type=int, default=1)
     options.add_argument("--device", default="cpu")
@@ -32,6 +33,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def begin(options: argparse.Namespace) -> None:
+    """Set the number of threads, and print the hardware."""
     torch.set_num_threads(options.threads)
     warnings.simplefilter("ignore", sccnf.SccnfWarning)
     hardware = torch.cuda.get_device_name() if options.device.startswith("cuda") else platform.machine()
@@ -44,11 +46,14 @@ def model_path(name: str) -> Path:
 
 
 def example(name: str, **consts: Any) -> sccnf.Model:
+    """Compile an example model by its name."""
     return sccnf.compile(model_path(name), consts)
 
 
 @dataclass
 class Clock:
+    """The wall time and the processor time of a ``timed`` block."""
+
     seconds: float = 0.0
     cpu_seconds: float = 0.0
 
@@ -61,6 +66,7 @@ def cpu_time() -> float:
 
 @contextmanager
 def timed() -> Iterator[Clock]:
+    """Time a block, including the GPU work that it queued. The clock is filled in at its end."""
     clock, started, cpu_started = Clock(), time.perf_counter(), cpu_time()
     yield clock
     if torch.cuda.is_initialized():
@@ -69,6 +75,7 @@ def timed() -> Iterator[Clock]:
 
 
 def print_row(*cells: object, is_header: bool = False) -> None:
+    """Print one row of a Markdown table."""
     print(
         "| " + " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells) + " |", flush=True
     )

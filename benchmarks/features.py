@@ -18,7 +18,10 @@ import sccnf
 from benchmarks import common
 
 COLUMNS = ("feature", "case", "Python, s", "command, s", "outcome")
-MRI, PK, SIR, VOLATILITY = "diffusion_mri", "pharmacokinetics", "sbibm/sir", "large/stochastic_volatility"
+MRI = "diffusion_mri"
+PK = "pharmacokinetics"
+SIR = "sbibm/sir"
+VOLATILITY = "large/stochastic_volatility"
 _TRAINED_STEPS = 600
 
 
@@ -82,23 +85,27 @@ def _load(path: Path) -> Any:
 
 
 def start_up(shop: Workshop, code: str, *command: object) -> Case:
+    """Starting Python with some ``code``, and starting a command."""
     shown = " ".join(x.name if isinstance(x, Path) else str(x) for x in command)
     return Case(f"`{code}`; `sccnf {shown}`", partial(_run, [sys.executable, "-c", code]), command)
 
 
 def compiling(shop: Workshop, name: str, **consts: int) -> Case:
+    """Compiling a model."""
     path, given = common.model_path(name), [f"{key}={value}" for key, value in consts.items()]
     command = ["compile", path, *(f"--set={x}" for x in given)]
     return Case(" ".join([path.stem, *given]), lambda: repr(sccnf.compile(path, consts)), command)
 
 
 def simulating(shop: Workshop, name: str, rows: int) -> Case:
+    """Simulating ``rows`` data sets."""
     path = common.model_path(name)
     command = ["simulate", path, "-n", rows, "-o", shop.folder / "simulated.npz"]
     return Case(f"{rows:,} of {path.stem}", partial(sccnf.compile(path).simulate, rows, seed=0), command)
 
 
 def training(shop: Workshop, name: str, steps: int, flow: str = "staged") -> Case:
+    """Training a guide for some ``steps``."""
     path = common.model_path(name)
     command = ["train", path, "--steps", steps, "--flow", flow, "-o", shop.folder / "trained.sccnf"]
     call = partial(sccnf.train, sccnf.compile(path), steps=steps, flow=flow)
@@ -106,6 +113,7 @@ def training(shop: Workshop, name: str, steps: int, flow: str = "staged") -> Cas
 
 
 def answering(shop: Workshop, name: str, rows: int, steps: int = _TRAINED_STEPS, ess: int = 400) -> Case:
+    """Answering a table with a trained guide."""
     guide, table = shop.guide(name, steps), shop.table(name, rows)
     command = ["infer", guide, table, "--ess", ess, "-o", shop.folder / "summary.csv"]
     description = f"{rows:,} of {Path(name).name} at ESS {ess:,}, after {steps} steps"
@@ -113,6 +121,7 @@ def answering(shop: Workshop, name: str, rows: int, steps: int = _TRAINED_STEPS,
 
 
 def whole_job(shop: Workshop, name: str, rows: int) -> Case:
+    """Training for a table and answering it."""
     path, table = common.model_path(name), shop.table(name, rows)
     command = ["infer", path, table, "-o", shop.folder / "summary.csv"]
     return Case(f"{rows:,} of {path.stem}, training included", lambda: sccnf.infer(sccnf.compile(path), table), command)
@@ -138,12 +147,14 @@ def writing(shop: Workshop, file: str, rows: int, has_command: bool = True) -> C
 
 
 def checking(shop: Workshop, name: str, rows: int) -> Case:
+    """Checking a guide against a table."""
     guide, table, report = shop.guide(name, _TRAINED_STEPS), shop.table(name, rows), shop.folder / "report.html"
     call = partial(_load(guide).check, table)
     return Case(f"{name} with a table of {rows:,}", call, ["check", guide, "--data", table, "-o", report])
 
 
 def field_training(shop: Workshop, shape: tuple[int, ...], steps: int) -> Case:
+    """Training a field on rows of ``shape``."""
     points = shop.points(shape)
     command = ["field", "train", points, "--steps", steps, "-o", shop.folder / "field.sccnf"]
     call = partial(sccnf.train_field, points, steps=steps, progress=False)
@@ -151,6 +162,7 @@ def field_training(shop: Workshop, shape: tuple[int, ...], steps: int) -> Case:
 
 
 def field_sampling(shop: Workshop, shape: tuple[int, ...], count: int) -> Case:
+    """Drawing ``count`` samples from a field."""
     field = shop.field(shape)
     command = ["field", "sample", field, "-n", count, "-o", shop.folder / "samples.npy"]
     return Case(f"{count:,} rows of {'×'.join(map(str, shape))}", partial(_load(field).sample, count), command)
@@ -165,7 +177,7 @@ def _case(make: Callable[..., Case], *arguments: object, **options: object) -> C
     return lambda shop: make(shop, *arguments, **options)
 
 
-# Each feature's first case is the small one. No option picks a rung, so the outcome says which ones answered.
+# Each feature's first case is the small one. No option picks a stage, so the outcome says which ones answered.
 FEATURES = {
     "start-up": [
         _case(start_up, "import sccnf", "--help"),
@@ -175,9 +187,9 @@ FEATURES = {
     "simulate": [_case(simulating, MRI, 100), _case(simulating, MRI, 1_000_000)],
     "train": [_case(training, MRI, 10), _case(training, MRI, 300), _case(training, MRI, 5, "ffjord")],
     "latency": [_case(answering, MRI, 1), _case(whole_job, MRI, 1)],
-    "rung-flow": [_case(answering, MRI, 20), _case(answering, MRI, 2000)],
-    "rung-adapted": [_case(answering, MRI, 5, steps=1), _case(answering, MRI, 100, steps=1)],
-    "rung-smc": [_case(answering, "circuit", 5, steps=1), _case(answering, "circuit", 20, steps=1)],
+    "stage-flow": [_case(answering, MRI, 20), _case(answering, MRI, 2000)],
+    "stage-adapted": [_case(answering, MRI, 5, steps=1), _case(answering, MRI, 100, steps=1)],
+    "stage-smc": [_case(answering, "circuit", 5, steps=1), _case(answering, "circuit", 20, steps=1)],
     "ode": [_case(simulating, SIR, 1000), _case(training, SIR, 5), _case(answering, SIR, 2, steps=5)],
     "recursion": [
         _case(answering, "state_space", 100, steps=10),
@@ -217,6 +229,7 @@ def _timed(call: Callable[[], object]) -> tuple[float | str, str]:
 
 
 def measure(feature: str, make: Callable[[Workshop], Case], shop: Workshop, with_command: bool) -> None:
+    """Time one case from Python and from the command line, and print its row."""
     try:
         case = make(shop)
     except Exception as error:

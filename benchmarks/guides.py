@@ -31,6 +31,7 @@ COLUMNS = (
 
 
 def measure(name: str, seconds: float, device: str, rows: int) -> tuple[object, ...]:
+    """Train one model's guide for ``seconds``, answer a table with it, and return the figures."""
     is_large = (LARGE / f"{name}.ppl").exists()
     model = sccnf.compile(LARGE / f"{name}.ppl") if is_large else common.example(name)
     rows //= 100 if name == "radial_velocity" else 20 if is_large else 1
@@ -41,7 +42,7 @@ def measure(name: str, seconds: float, device: str, rows: int) -> tuple[object, 
 
     table = common.simulated(model, name, rows, seed=1)
     efficiency = guide.infer(table, raw=True, ess=1000, draws=False).summary["ess"].fillna(0) / 1000
-    # One extent, so that the arrays are rectangular.
+    # One shape signature, so that the arrays are rectangular.
     values = model.simulate(20 * rows, seed=2, data=common.designs(name, 1, 2))
     loss = -guide.log_prob(values).mean()
     with common.timed() as drawing:

@@ -17,10 +17,12 @@ B = np.array([0, 10, 20, 40, 60, 80, 100, 150, 200, 400, 600, 800])
 
 
 def observe(log_prob: Any, present: Any) -> None:
+    """Add the log likelihood of the observations that are ``present``."""
     numpyro.factor("y", jnp.where(present, log_prob, 0).sum())
 
 
 def diffusion_mri(present: Any, y: Any) -> None:
+    """The model of `diffusion_mri.ppl`."""
     signal, f = numpyro.sample("S0", dist.LogNormal(0, 0.3)), numpyro.sample("f", dist.Beta(2, 10))
     slow, delta = (
         numpyro.sample("D", dist.LogNormal(np.log(0.001), 0.5)),
@@ -34,6 +36,7 @@ def diffusion_mri(present: Any, y: Any) -> None:
 
 
 def dose_response(present: Any, x: Any, y: Any) -> None:
+    """The model of `dose_response.ppl`."""
     top, bottom = numpyro.sample("top", dist.Normal(100, 10)), numpyro.sample("bottom", dist.Normal(0, 20))
     m, h = numpyro.sample("m", dist.Normal(-6, 1.5)), numpyro.sample("h", dist.LogNormal(0, 0.4))
     sigma = numpyro.sample("sigma", dist.LogNormal(np.log(6), 0.5))
@@ -43,6 +46,7 @@ def dose_response(present: Any, x: Any, y: Any) -> None:
 
 
 def pharmacokinetics(present: Any, dose: Any, weight: Any, time: Any, y: Any) -> None:
+    """The model of `pharmacokinetics.ppl`."""
     ka = numpyro.sample("ka", dist.LogNormal(np.log(1.2), 0.7))
     clearance = numpyro.sample("clearance", dist.LogNormal(jnp.log(3 * (weight / 70) ** 0.75), 0.4))
     volume = numpyro.sample("volume", dist.LogNormal(jnp.log(35 * weight / 70), 0.3))
@@ -52,6 +56,7 @@ def pharmacokinetics(present: Any, dose: Any, weight: Any, time: Any, y: Any) ->
 
 
 def psychometric(present: Any, x: Any, n: Any, k: Any) -> None:
+    """The model of `psychometric.ppl`."""
     alpha, s = (numpyro.sample("alpha", dist.Normal(-1.3, 0.5)), numpyro.sample("s", dist.LogNormal(np.log(0.2), 0.5)))
     lapse = numpyro.sample("lapse", dist.Beta(1.5, 40))
     observe(dist.Binomial(n, 0.5 + 0.5 * (1 - lapse) * ndtr((x - alpha) / s)).log_prob(k), present)

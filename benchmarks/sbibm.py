@@ -22,6 +22,7 @@ UNCORRECTED = 2  # of the five observations are also scored without correction
 
 
 def c2st(reference: Any, draws: Any) -> float:
+    """The classifier two-sample test: cross-validated accuracy in telling ``draws`` from the ``reference``."""
     if np.isnan(draws).any():
         return float("nan")
     points = (np.concatenate([reference, draws]) - reference.mean(0)) / reference.std(0)

@@ -34,6 +34,7 @@ def _peak_megabytes() -> float:
 
 
 def measure(source: str, size: int, threads: int) -> tuple[float, ...]:
+    """The times and the peak memory of one model at one size."""
     torch.set_num_threads(threads)
     sccnf.train(sccnf.compile_source(source, {"N": 20}), steps=2)  # so that imports and first uses are not counted
     before = _peak_megabytes()

@@ -27,6 +27,8 @@ _THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 @dataclass(frozen=True)
 class Run:
+    """A command's time, its peak memory, and its message if it failed."""
+
     clock: common.Clock
     peak_bytes: int
     failure: str
@@ -70,6 +72,7 @@ def memory(pid: int) -> int:
 
 
 def watch(command: Sequence[str], cores: Sequence[int]) -> Run:
+    """Run a command on the given cores, and measure it."""
     environment = {key: value for key, value in os.environ.items() if key not in _THREAD_LIMITS}
     allowed, peak = os.sched_getaffinity(0), 0
     with tempfile.TemporaryFile("w+") as messages:

@@ -66,6 +66,7 @@ class Exact:
 
 
 def draw(model: sccnf.Model, patches: Tensor, exact: Exact, run: Run) -> Figure:
+    """The figure: the inverse graph, and some patches with their posteriors."""
     figure = Figure(figsize=(11.5, 5.2), layout="constrained")
     left, right = figure.subplots(1, 2, width_ratios=(1, 1))
     figures.draw_inverse(left, model.graph())

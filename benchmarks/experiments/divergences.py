@@ -21,6 +21,7 @@ HELD_OUT_SEED = 1234
 
 
 def over_sets(values: Tensor) -> float:
+    """The mean over data sets, without 5% at each end."""
     return float(trim_mean(values.cpu().numpy(), 0.05))
 
 
@@ -33,6 +34,7 @@ def log_weights(guide: sccnf.Guide, data: Values, draws: Values) -> Tensor:
 
 
 def own_log_weights(guide: sccnf.Guide, data: Values, draws: int) -> Tensor:
+    """The log importance weights of the guide's own draws."""
     return log_weights(guide, data, guide.sample(data, draws, seed=0))
 
 

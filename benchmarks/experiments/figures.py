@@ -14,7 +14,11 @@ from PIL import Image
 
 from benchmarks.experiments.study import Run, median
 
-BLUE, ORANGE, GREEN, PURPLE, GREY = "#1f5fa8", "#d9730d", "#2a9d6f", "#9b59a8", "#555b66"
+BLUE = "#1f5fa8"
+ORANGE = "#d9730d"
+GREEN = "#2a9d6f"
+PURPLE = "#9b59a8"
+GREY = "#555b66"
 _FLOOR = 1e-3
 
 

@@ -42,8 +42,10 @@ class Autoencoder(nn.Module):
 
     def log_joint(self, code: Tensor, hidden: Tensor, image: Tensor) -> Tensor:
         """What `generator.ppl` says, in torch's own layers."""
-        laws = (Normal(0 * code, 1), self._hidden_law(code), self._image_law(hidden))
-        return torch.stack([_total(law.log_prob(x)) for law, x in zip(laws, (code, hidden, image), strict=True)]).sum(0)
+        distributions = (Normal(0 * code, 1), self._hidden_distribution(code), self._image_distribution(hidden))
+        return torch.stack(
+            [_total(p.log_prob(x)) for p, x in zip(distributions, (code, hidden, image), strict=True)]
+        ).sum(0)
 
     def loss(self, done: float) -> Tensor:
         return self._negative_elbo(self.pictures[torch.randint(len(self.pictures), (_BATCH,))])
@@ -58,17 +60,17 @@ class Autoencoder(nn.Module):
             constants[f"{kind[0]}{int(layer) + 1}"] = weight.double().cpu().numpy()
         return constants
 
-    def _hidden_law(self, code: Tensor) -> Normal:
+    def _hidden_distribution(self, code: Tensor) -> Normal:
         return Normal(self.layers[1](self.layers[0](code).unflatten(1, _FEATURES).tanh()), HIDDEN_SCALE)
 
-    def _image_law(self, hidden: Tensor) -> Normal:
+    def _image_distribution(self, hidden: Tensor) -> Normal:
         return Normal(self.layers[3](self.layers[2](hidden).tanh()).sigmoid(), PIXEL_SCALE)
 
     def _negative_elbo(self, image: Tensor) -> Tensor:
         code, hidden = _normal(self.to_code(image)), _normal(self.to_hidden(image))
         code_cost = _total(kl_divergence(code, Normal(0 * code.loc, 1)))
-        hidden_cost = _total(kl_divergence(hidden, self._hidden_law(code.rsample())))
-        return (code_cost + hidden_cost - _total(self._image_law(hidden.rsample()).log_prob(image))).mean()
+        hidden_cost = _total(kl_divergence(hidden, self._hidden_distribution(code.rsample())))
+        return (code_cost + hidden_cost - _total(self._image_distribution(hidden.rsample()).log_prob(image))).mean()
 
 
 def _normal(outputs: Tensor) -> Normal:

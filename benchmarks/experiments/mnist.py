@@ -27,6 +27,7 @@ _COLUMNS = ("symmetric KL", "ELBO", *VIEWS, "parameters", "ms a step", "draws a 
 
 
 def views_of(digits: Tensor) -> dict[str, Tensor]:
+    """The digits whole, without their lower half, and without a random half of their pixels."""
     lower = (torch.arange(SIDE) >= SIDE // 2)[:, None]
     scattered = torch.rand(digits.shape, generator=torch.Generator().manual_seed(0)) < 0.5
     return dict(zip(VIEWS, (digits, *(digits.masked_fill(x, torch.nan) for x in (lower, scattered))), strict=True))
@@ -39,6 +40,7 @@ def pixel_error(guesses: Tensor, digits: Tensor, seen: Tensor) -> float:
 
 
 def draw(model: sccnf.Model, digits: Tensor, run: Run) -> Figure:
+    """The figure: the inverse graph above the reconstructions and completions."""
     figure = Figure(figsize=(11, 6.8), layout="constrained")
     upper, lower = figure.subplots(2, 1, height_ratios=(2, 5))
     figures.draw_inverse(upper, model.graph())

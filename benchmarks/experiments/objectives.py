@@ -42,6 +42,8 @@ class Outcome:
 
 @dataclass
 class Problem:
+    """One model of the experiment, with the checked posteriors that its guides are measured against."""
+
     study: Study
     name: str
     model: sccnf.Model
@@ -133,6 +135,7 @@ def draw_curves(outcomes: dict[str, Outcome], flow: str) -> Figure:
 
 
 def draw_posteriors(problems: Sequence[Problem], outcomes: dict[str, dict[str, Outcome]]) -> Figure:
+    """The figure: for each model, the checked posterior beside that of each flow and objective."""
     columns = 1 + len(COLOURS) * len(outcomes)
     figure = Figure(figsize=(1.75 * columns + 0.5, 1.85 * len(problems) + 0.5), layout="constrained")
     grid = figure.subplots(len(problems), columns, squeeze=False, sharex="row", sharey="row")
@@ -170,7 +173,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     problems = [Problem(study, name, model, chosen.data) for name, model in models.items()]
 
     outcomes: dict[str, dict[str, Outcome]] = {}
-    for flow in [chosen.flow] if chosen.flow else FLOWS[::-1]:
+    flows = [chosen.flow] if chosen.flow else FLOWS[::-1]
+    for flow in flows:
         outcomes = {flow: {problem.name: problem.outcome(flow) for problem in problems}} | outcomes
         columns = ["steps", "seconds", *MEASURES[:3], "untrimmed", "ESS"]
         rows = [

@@ -38,6 +38,8 @@ _BATCH, _RATE, _MAX_GRADIENT_NORM = 100, 0.01, 5.0
 
 @dataclass
 class PublishedTask:
+    """The loss of Weilbach et al. (2020), on a fresh batch of simulations."""
+
     posterior: GuideNetwork
     designs: Designs
     score_name: str = "nothing"
@@ -58,6 +60,7 @@ class PublishedTask:
 
 
 def train_as_published(model: sccnf.Model, schedule: Schedule, seed: int, device: str = "cpu") -> sccnf.Guide:
+    """Train `ffjord` by the published recipe: Adam, adjoint dopri5 and Hutchinson's estimator."""
     designs = Designs(model._binder(device).runtime, None)
     with seeded(seed, designs.runtime.device):
         posterior = calibrated(designs, Settings(flow="ffjord", start="prior", seed=seed))

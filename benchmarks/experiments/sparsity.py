@@ -49,6 +49,7 @@ Curves = dict[str, list[list[Run]]]
 
 
 def measurer(study: Study, model: sccnf.Model) -> Callable[[sccnf.Guide], Run]:
+    """A function that gives a guide's size and its symmetric KL on held-out simulations."""
     held_out, latents = model.simulate(study.sized(100, 5), seed=HELD_OUT_SEED), len(model.graph()["latents"])
 
     def measure(guide: sccnf.Guide) -> Run:
@@ -58,10 +59,12 @@ def measurer(study: Study, model: sccnf.Model) -> Callable[[sccnf.Guide], Run]:
 
 
 def size_of(guide: sccnf.Guide) -> Run:
+    """The guide's number of parameters, and its solver's evaluations."""
     return {"parameters": guide.parameter_count, "evaluations": guide.solver_evaluations}
 
 
 def masks_of(flow: str) -> dict[str, dict[str, str]]:
+    """The settings for each mask that a flow can take, by name."""
     masks = [mask for mask in MASKS if mask != "default" and (flow == "ffjord" or mask != "none")]
     return {mask: {"mask": mask, "start": "prior"} for mask in masks} | {"default": {}}
 
@@ -80,6 +83,7 @@ def growing(study: Study, flow: str) -> Curves:
 
 
 def at_equal_steps(study: Study) -> None:
+    """Compare masks and depths after the same number of steps."""
     model = sccnf.compile_source(HIERARCHY, {"groups": study.sized(GROUPS[1], 1)})
     measure, columns, rows = measurer(study, model), ["steps", "symmetric KL", *_COSTS], []
     for flow, steps in (("staged", 400), ("ffjord", 120)):
@@ -111,6 +115,7 @@ def on_the_circle(study: Study) -> None:
 
 
 def draw(by_flow: dict[str, Curves]) -> Figure:
+    """The figure: for each flow and mask, the symmetric KL and the costs."""
     figure = Figure(figsize=(12, 5.8), layout="constrained")
     grid, measures = figure.subplots(len(by_flow), 4), ("symmetric KL", "ms a step", "parameters", "evaluations")
     for (flow, curves), row in zip(by_flow.items(), grid, strict=True):

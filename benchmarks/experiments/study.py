@@ -17,6 +17,7 @@ Size = TypeVar("Size")
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
+    """The options that every experiment takes."""
     options = common.parser(description)
     options.add_argument("--quick", action="store_true", help="a few seconds, to show that the command works")
     options.add_argument("--seeds", type=int, help="runs of each kind (default 3, or 1 if quick)")
@@ -27,6 +28,8 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 @dataclass
 class Study:
+    """One experiment: its options, its stored runs and its tables."""
+
     name: str
     options: argparse.Namespace
     _runs: dict[str, Run] = field(default_factory=dict)
@@ -90,6 +93,7 @@ class Study:
 
 
 def command(main: Callable[[], None]) -> None:
+    """Run an experiment, and show a user's mistake as a message."""
     try:
         main()
     except sccnf.SccnfError as error:
@@ -97,10 +101,12 @@ def command(main: Callable[[], None]) -> None:
 
 
 def median(runs: Sequence[Run], name: str) -> float:
+    """The median of one measure over runs."""
     return statistics.median(run[name] for run in runs)
 
 
 def number(value: float) -> str:
+    """A figure for a table, with two or three significant digits, or whole from 100 up."""
     return f"{value:,.0f}" if 100 <= abs(value) < 1e8 else f"{value:.3g}" if abs(value) >= 1 else f"{value:.2g}"
 
 
@@ -112,4 +118,5 @@ def spread(runs: Sequence[Run], name: str) -> str:
 
 
 def cells(runs: Sequence[Run], names: Sequence[str], with_spread: Sequence[str]) -> list[str]:
+    """The median of each measure, with its spread for those in ``with_spread``."""
     return [spread(runs, name) if name in with_spread else number(median(runs, name)) for name in names]

@@ -16,11 +16,13 @@ CASES: list[tuple[str, str | None]] = [
 
 
 def draw(rows: int, seed: int) -> np.ndarray:
+    """Draws from the mixture, (rows, 2)."""
     random = np.random.default_rng(seed)
     return MEANS[random.choice(len(MEANS), rows, p=WEIGHTS)] + SPREAD * random.normal(size=(rows, 2))
 
 
 def log_density(x: np.ndarray) -> np.ndarray:
+    """The mixture's exact log density at points of shape (rows, 2)."""
     return logsumexp(norm.logpdf(x[:, None], MEANS, SPREAD).sum(2), axis=1, b=WEIGHTS)
 
 

@@ -24,6 +24,8 @@ _FULL = {"preset": "cifar10", "steps": 200_000_000 // 512, "samples": 50_000}  #
 
 @dataclass(frozen=True)
 class Study:
+    """The options, data and trained fields that the experiments share."""
+
     data: str | None
     labels: str | None
     preset: str

@@ -13,6 +13,7 @@ from benchmarks.peers.worker import launch
 
 
 def parse() -> argparse.Namespace:
+    """Read the command line."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="MODEL", help=f"default: all of {', '.join(PROBLEMS)}")
     choices = list(dict.fromkeys([*(job.contender for job in JOBS.values()), *JOBS]))

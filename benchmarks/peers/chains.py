@@ -40,6 +40,8 @@ def bulk_ess(draws: Any) -> Any:
 
 
 class Sampler:
+    """NUTS with a dense mass matrix for one model, compiled once for all its data sets."""
+
     def __init__(self, model: Any, latents: Sequence[str]) -> None:
         kernel = NUTS(model, dense_mass=True, init_strategy=init_to_median)
 

@@ -13,6 +13,7 @@ ENERGY = 4 + 0.2 * np.arange(24)
 
 
 def held_aside_1(present: Any, exposure: Any, counts: Any) -> None:
+    """Photon counts from a power-law continuum and a Gaussian line."""
     continuum = numpyro.sample("continuum", dist.LogNormal(0, 0.7))
     slope, flux = numpyro.sample("slope", dist.Normal(1.8, 0.4)), numpyro.sample("flux", dist.LogNormal(np.log(3), 0.8))
     centre = numpyro.sample("centre", dist.Normal(6.4, 0.25))
@@ -23,6 +24,7 @@ def held_aside_1(present: Any, exposure: Any, counts: Any) -> None:
 
 
 def held_aside_2(present: Any, celsius: Any, voltage: Any, hours: Any) -> None:
+    """An accelerated life test: Weibull times to failure, censored at 2,000 hours."""
     life = numpyro.sample("life", dist.LogNormal(np.log(1000), 0.7))
     activation = numpyro.sample("activation", dist.LogNormal(np.log(0.6), 0.3))
     exponent = numpyro.sample("exponent", dist.Normal(3, 1))

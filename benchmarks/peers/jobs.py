@@ -8,6 +8,8 @@ from benchmarks.peers.study import Study
 
 @dataclass(frozen=True)
 class Job:
+    """A function of a module, which measures one contender."""
+
     contender: str
     module: str
     function: str

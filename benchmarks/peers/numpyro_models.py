@@ -16,6 +16,7 @@ SCHOOL_ERRORS = np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
 
 
 def circuit(present: Any, x0: Any, x1: Any) -> None:
+    """The model of `circuit.ppl`."""
     z0, z1 = numpyro.sample("z0", dist.Laplace(5, 1)), numpyro.sample("z1", dist.Laplace(-2, 1))
     numpyro.sample("z2", dist.Normal(jnp.tanh(z0 + z1 - 2.8), 0.1))
     z3, z4 = numpyro.sample("z3", dist.Normal(z0 * z1, 0.1)), numpyro.sample("z4", dist.Normal(7, 2))
@@ -24,6 +25,7 @@ def circuit(present: Any, x0: Any, x1: Any) -> None:
 
 
 def eight_schools(present: Any, y: Any) -> None:
+    """The model of `eight_schools.ppl`."""
     mu, tau = numpyro.sample("mu", dist.Normal(0, 5)), numpyro.sample("tau", dist.HalfCauchy(5))
     with numpyro.plate("schools", len(SCHOOL_ERRORS)):
         theta = numpyro.sample("theta", dist.Normal(mu, tau))
@@ -48,4 +50,5 @@ NON_CENTRED = {"circuit": ("z2", "z5"), "eight_schools": ("theta",)}
 
 
 def for_sampling(name: str) -> Any:
+    """A model by its name, non-centred where that helps NUTS."""
     return numpyro.handlers.reparam(MODELS[name], {site: LocScaleReparam(0) for site in NON_CENTRED.get(name, ())})

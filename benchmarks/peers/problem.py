@@ -54,6 +54,7 @@ class Problem:
 
 
 def head(values: Arrays, count: int) -> Arrays:
+    """The first ``count`` data sets."""
     return {name: x[:count] for name, x in values.items()}
 
 

@@ -9,7 +9,10 @@ from benchmarks.peers.jobs import JOBS, NEURAL, best_peer
 from benchmarks.peers.scores import TRIMMED
 from benchmarks.peers.study import ESS, Record, Study
 
-REACH_TARGET, KL_TARGET, RATE_TARGET, WHOLE_TARGET = 20, 0.012, 20, 10
+REACH_TARGET = 20
+KL_TARGET = 0.012
+RATE_TARGET = 20
+WHOLE_TARGET = 10
 
 
 def _cell(record: Record, describe: Callable[[Record], str]) -> str:
@@ -89,6 +92,7 @@ def _table(title: str, columns: Sequence[str], row: Callable[[Study], Iterator[s
 
 
 def print_report(studies: Sequence[Study]) -> None:
+    """Print every table of the comparison."""
     _table(
         f"Held-out -log q (mean without {TRIMMED:.0%} at each end), and sccnf's time to the best peer's. "
         f"Target: {REACH_TARGET}× sooner.",

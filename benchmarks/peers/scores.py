@@ -13,11 +13,13 @@ TRIMMED = 0.01  # at each end: a Cauchy prior or one failed ODE solve would othe
 
 
 def held_out_loss(log_q: Any) -> Record:
+    """The trimmed and the plain mean of -log q. A density that is not finite counts as an infinite loss."""
     losses = np.where(np.isfinite(log_q), -log_q, np.inf)
     return {"loss": float(stats.trim_mean(losses, TRIMMED)), "untrimmed_loss": float(losses.mean())}
 
 
 def repeated(values: Arrays, draws: int) -> Arrays:
+    """Each data set ``draws`` times in a row."""
     return {name: np.repeat(x, draws, 0) for name, x in values.items()}
 
 

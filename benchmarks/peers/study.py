@@ -23,6 +23,8 @@ def _option(default: float, meaning: str) -> Any:
 
 @dataclass(frozen=True)
 class Budget:
+    """The simulations and seconds that each contender gets. Every field is also an option."""
+
     nsf_simulations: int = _option(15_000, "for sbi's NSF: few enough that it can stop by its own rule")
     simulations: int = _option(100_000, "for FMPE and BayesFlow")
     nsf_seconds: float = _option(170.0, "the cap on training sbi's NSF")

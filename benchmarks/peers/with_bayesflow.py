@@ -28,6 +28,8 @@ class _Replay:
 
 
 class CouplingFlow:
+    """BayesFlow's coupling flow, behind the interface that ``neural.measure`` uses."""
+
     def train(self, u: Any, conditions: Any, seconds: float) -> Record:
         """BayesFlow has no rule to stop by, but a cosine schedule. Here that runs by the clock, once compiled."""
         is_set = conditions.ndim == 3
@@ -66,5 +68,6 @@ def _named(conditions: Any) -> Arrays:
 
 
 def coupling_flow(study: Study) -> Record:
+    """Train and score BayesFlow's coupling flow."""
     keras.utils.set_random_seed(0)
     return neural.measure(CouplingFlow(), study, study.budget.simulations, study.budget.bayesflow_seconds)

@@ -37,6 +37,8 @@ class _Sbi:
 
 
 class SplineFlow(_Sbi):
+    """sbi's neural posterior estimation with a neural spline flow."""
+
     def trainer(self, **network: Any) -> Any:
         return NPE(density_estimator=NSFConfig(**network), show_progress_bars=False)
 
@@ -77,8 +79,10 @@ def _embedding(conditions: Any) -> Any:
 
 
 def nsf(study: Study) -> Record:
+    """Train and score sbi's neural spline flow."""
     return neural.measure(SplineFlow(), study, study.budget.nsf_simulations, study.budget.nsf_seconds)
 
 
 def fmpe(study: Study) -> Record:
+    """Train and score sbi's flow matching."""
     return neural.measure(FlowMatching(), study, study.budget.simulations, study.budget.fmpe_seconds)

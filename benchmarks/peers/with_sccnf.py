@@ -62,6 +62,7 @@ def _backward_kl(guide: sccnf.Guide, data: Arrays) -> Record:
 
 
 def table(study: Study) -> Record:
+    """Time the answering of the table with a trained guide."""
     problem, path, seconds = study.problem, study.table(), study.problem.guide_seconds * study.budget.guide_scale
     guide = sccnf.train(problem.compile(), data=_designs(study), seconds=seconds)
     with common.timed() as clock:
@@ -74,6 +75,7 @@ def table(study: Study) -> Record:
 
 
 def whole_job(study: Study) -> Record:
+    """Time training and answering together."""
     path = study.table()
     with common.timed() as clock:
         result = sccnf.infer(study.problem.compile(), path, ess=ESS, draws=False)

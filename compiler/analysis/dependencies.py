@@ -19,10 +19,12 @@ EMPTY: frozenset[int] = frozenset()
 
 
 def nothing(axes: int) -> Sets:
+    """An array of the empty set that broadcasts against any other with this many axes."""
     return np.full((1,) * axes, EMPTY)
 
 
 def as_sets(sets: Sequence[frozenset[int]]) -> Sets:
+    """A vector whose elements are the given sets."""
     return np.fromiter(sets, dtype=object, count=len(sets))
 
 
@@ -34,6 +36,7 @@ _joined = np.frompyfunc(_join, 2, 1)
 
 
 def union(a: Sets, b: Sets) -> Sets:
+    """The elementwise union of two arrays of sets, which broadcast."""
     for lone, other in ((a, b), (b, a)):
         if lone.size == 1 and not lone.item():
             return other
@@ -48,6 +51,8 @@ def union_after(sets: Sets, kept: int) -> Sets:
 
 
 class SetMachine:
+    """Runs a tape with sets in place of numbers. ``realise`` gives the sets of a site's own elements."""
+
     def __init__(self, realise: Callable[[Realise, Sequence[Sets]], Sets], span: Span) -> None:
         self.realise, self._span, self._stored = realise, span, 0
 
@@ -71,8 +76,10 @@ class SetMachine:
         match "ode" if step.expr.derivative else PRIMITIVES[step.expr.function].pattern:
             case "elementwise":
                 sets = self._union(*inputs)
-                for factor in _constants(step) if step.expr.function == "multiply" else ():
-                    sets = sets if factor is None or factor.all() else np.where(factor == 0, nothing(0), sets)
+                if step.expr.function == "multiply":  # a product with a constant 0 reads nothing
+                    for factor in _constants(step):
+                        if factor is not None and not factor.all():
+                            sets = np.where(factor == 0, nothing(0), sets)
                 return sets
             case "reduce" | "determinant":
                 return union_after(first, axes)

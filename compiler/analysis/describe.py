@@ -19,7 +19,10 @@ _INDEX = re.compile(r"(?<=[\[,:])(\d+)(?=[\],:])")
 
 
 def as_json(inverse: Inverse) -> dict[str, Any]:
-    """Noise appears only among the parents, since it is never inferred."""
+    """What `sccnf compile --json` prints: each element's parents in the model and in its inverse.
+
+    Noise appears only among the parents, since it is never inferred.
+    """
     graph = inverse.graph
     _check_printable(inverse)
     latents = [graph.latents.name(k) for k in range(len(graph.latents))]
@@ -43,6 +46,7 @@ def as_json(inverse: Inverse) -> dict[str, Any]:
 
 
 def as_text(inverse: Inverse) -> str:
+    """What `sccnf compile` prints: the statements, the inverse factorisation and the size of the mask."""
     graph, program, mask = inverse.graph, inverse.graph.program, build_mask(inverse)
     lines = [f"model {program.span.source.name}", *_statements(graph)]
     if program.sizes:
@@ -59,12 +63,12 @@ def as_text(inverse: Inverse) -> str:
     ):
         factors = []
         for latent in (k for k in latents if k in inferred):
-            given = _terms(graph.latents, np.array(inverse.parents[latent], np.int64)) + _terms(
-                graph.data, seen[latent]
-            )
+            given = _terms(graph.latents, np.array(inverse.parents[latent], np.int64))
+            given += _terms(graph.data, seen[latent])
             shown = ", ".join(given if len(given) <= _MOST_TERMS else [*given[:_MOST_TERMS], "..."])
-            factors.append(f"{letter}({graph.latents.name(latent)}{' | ' * bool(given)}{shown})")
-        lines += _shortened([f"  {line}{note * line.endswith(')')}" for line in _folded(factors)])
+            name = graph.latents.name(latent)
+            factors.append(f"{letter}({name} | {shown})" if given else f"{letter}({name})")
+        lines += _shortened([f"  {line}{note}" if line.endswith(")") else f"  {line}" for line in _folded(factors)])
 
     allowed = sum(1 + len(inverse.parents[latent]) + len(seen[latent]) for latent in inverse.continuous)
     possible = len(mask) * (len(mask) + len(graph.data))

@@ -20,7 +20,10 @@ from sccnf.compiler.frontend.program import (
 
 
 class Exchangeability:
-    """Judged from the program's form, so it may miss a symmetry but never invents one."""
+    """Tells whether reordering a statement's rows of data leaves the posterior as it is.
+
+    That is judged from the program's form, so it may miss a symmetry but never invents one.
+    """
 
     def __init__(self, body: Body) -> None:
         self._writers: dict[Variable, list[Statement]] = defaultdict(list)

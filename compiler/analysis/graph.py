@@ -60,7 +60,10 @@ def _numbered_positions(site: Site) -> Ints:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """``latent_parents`` and ``data_parents`` hold, for each site, one set for each factor or one for all."""
+    """A program's latents and data, and what each of its factors reads of them.
+
+    ``latent_parents`` and ``data_parents`` hold, for each site, one set for each factor or one for all.
+    """
 
     program: Program
     latents: Numbering
@@ -112,6 +115,10 @@ def bounds_of_latent(site: Site) -> tuple[Expr, ...]:
 
 
 def build_graph(program: Program) -> Graph:
+    """The graphical model of a program: the latents and data that each factor reads.
+
+    The program is run once on sets of latents and once on sets of data, in place of numbers.
+    """
     sites = program.body.sites
     latents = Numbering([site for site in sites if not site.is_data])
     data = Numbering([site for site in sites if site.is_data])
@@ -134,10 +141,11 @@ def build_graph(program: Program) -> Graph:
         program, latents, data, latent_parents, data_parents, {x.variable.name: traced[1][x][0, ...] for x in reports}
     )
     _check_inputs(graph)
-    for result in reports if any(site.role == "noise" for site in sites) else ():
-        if any(latents.site(k).role == "noise" for k in EMPTY.union(*traced[0][result].flat)):
-            message = f"`{result.variable.name}` depends on noise, which is never inferred"
-            raise CompileError(message, result.span, "report a function of latents and data only")
+    if any(site.role == "noise" for site in sites):
+        for result in reports:
+            if any(latents.site(k).role == "noise" for k in EMPTY.union(*traced[0][result].flat)):
+                message = f"`{result.variable.name}` depends on noise, which is never inferred"
+                raise CompileError(message, result.span, "report a function of latents and data only")
     return graph
 
 
@@ -151,6 +159,7 @@ def _check_size(latents: Numbering) -> None:
 
 
 def too_many_edges(site: Site) -> CompileError:
+    """The error for an inverse that passes the limit on edges, blamed on ``site``."""
     return CompileError(
         f"the inverse would have more than {limits.INVERSE_EDGES:,} edges between latents",
         site.span,

@@ -19,6 +19,7 @@ _LATENT, _DATA = "#1f5fa8", "#8a8f98"
 
 
 def picture_format(path: str | Path) -> str:
+    """The picture format that a file's suffix names, or an error."""
     suffix = Path(path).suffix[1:].lower()
     if suffix not in {"png", "pdf", "svg", "jpg", "jpeg"} & set(FigureCanvasBase.get_supported_filetypes()):
         raise SccnfError(f"cannot draw to {path}: name a .png, .jpg, .svg or .pdf file")
@@ -26,6 +27,7 @@ def picture_format(path: str | Path) -> str:
 
 
 def draw(inverse: Inverse, mask: Mask | None = None) -> Figure:
+    """Three panels: the model's graph, its inverse and the ``mask``, by default the faithful one."""
     mask, graph = build_mask(inverse) if mask is None else mask, inverse.graph
     if len(mask) * (len(mask) + len(graph.data)) > limits.PRINTED_EDGES:
         raise SccnfError(f"a mask of more than {limits.PRINTED_EDGES:,} entries is too large to draw")
@@ -34,7 +36,7 @@ def draw(inverse: Inverse, mask: Mask | None = None) -> Figure:
     figure = Figure(figsize=(15, 5), layout="constrained")
     model_axes, inverse_axes, mask_axes = figure.subplots(1, 3)
     by_array = len(listing["parents"]) > _MOST_NODES
-    note = ", one node for each array" * by_array
+    note = ", one node for each array" if by_array else ""
     _draw_graph(model_axes, listing["parents"], known, by_array, f"model{note}")
     _draw_graph(inverse_axes, listing["inverse"], known, by_array, f"inverse, {inverse.mode} mode{note}")
 

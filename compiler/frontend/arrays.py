@@ -22,6 +22,7 @@ def constant(value: Any) -> Constant:
 
 
 def show(shape: Shape) -> str:
+    """A shape in words, for error messages."""
     return f"shape [{', '.join(map(str, shape))}]" if shape else "a single number"
 
 
@@ -48,12 +49,14 @@ def whole_number(expr: Expr, span: Span, what: str) -> Ints:
 
 
 def same_in_every_pass(values: np.ndarray) -> Any:
+    """The value that all passes of a loop share. If they differ, ``ShapesDiffer`` has the loop unrolled."""
     if (values != values[:1]).any():
         raise ShapesDiffer
     return values[0]
 
 
 def numbering(shape: Shape, start: int = 0) -> Ints:
+    """An array of this shape that counts up from ``start``, in row-major order."""
     return np.arange(start, start + math.prod(shape)).reshape(shape)
 
 
@@ -91,10 +94,12 @@ def take(operands: Sequence[Expr], index: Ints) -> Expr:
 
 
 def reshape(expr: Expr, shape: Shape) -> Expr:
+    """The same elements in another shape, as ``numpy.reshape`` gives them."""
     return expr if shape == expr.shape else take([expr], numbering(shape)[None])
 
 
 def move_axis(expr: Expr, source: int, destination: int) -> Expr:
+    """The same elements with one axis moved, as ``numpy.moveaxis`` gives them."""
     return take([expr], np.moveaxis(numbering(expr.shape), source, destination)[None])
 
 
@@ -104,10 +109,12 @@ def with_axes(expr: Expr, count: int) -> Expr:
 
 
 def broadcast_to(expr: Expr, shape: Shape) -> Expr:
+    """The elements repeated to fill ``shape``, as ``numpy.broadcast_to`` gives them."""
     return expr if shape == expr.shape else take([expr], np.broadcast_to(numbering(expr.shape), shape)[None])
 
 
 def common_shape(shapes: Sequence[Shape], span: Span) -> Shape:
+    """The shape that all the given ones broadcast to, or an error at ``span``."""
     try:
         shape = np.broadcast_shapes(*shapes)
     except ValueError:
@@ -121,6 +128,7 @@ def common_shape(shapes: Sequence[Shape], span: Span) -> Shape:
 
 
 def stack(items: Sequence[Expr], span: Span) -> Expr:
+    """The array ``[a, b, ...]``: items of one shape, along a new first axis."""
     if not items:
         return constant([])
     if odd := [item for item in items if item.shape != items[0].shape]:
@@ -135,6 +143,7 @@ def stack(items: Sequence[Expr], span: Span) -> Expr:
 
 
 def apply(function: str, operands: Sequence[Expr], shape: Shape, span: Span) -> Expr:
+    """A primitive applied to operands, whose result has ``shape``. Constant operands are evaluated at once."""
     limits.check_size(shape, span, max(map(pass_count, operands)))
     values = [operand.value for operand in operands if isinstance(operand, Constant)]
     if len(values) < len(operands):
@@ -147,6 +156,7 @@ def apply(function: str, operands: Sequence[Expr], shape: Shape, span: Span) -> 
 
 
 def elementwise(function: str, operands: Sequence[Expr], span: Span) -> Expr:
+    """A primitive applied element by element, with NumPy's broadcasting."""
     shape = common_shape([operand.shape for operand in operands], span)
     return apply(function, [with_axes(operand, len(shape)) for operand in operands], shape, span)
 
@@ -168,6 +178,7 @@ def along_axis(function: str, operand: Expr, axis: int | None, span: Span) -> Ex
 
 
 def matmul(left: Expr, right: Expr, span: Span) -> Expr:
+    """The product ``left @ right``, with NumPy's rules for vectors and stacks of matrices."""
     if not left.shape or not right.shape:
         raise CompileError("`@` needs an array on each side", span, "use `*` to multiply by a number")
     rows = left if len(left.shape) > 1 else reshape(left, (1, *left.shape))

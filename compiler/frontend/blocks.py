@@ -20,6 +20,8 @@ class UnrollLoop(Exception):
 
 
 class BlockChecker(ExpressionChecker):
+    """Checks statements. ``unrolled`` holds the source offsets of the loops that are taken pass by pass."""
+
     def __init__(self, unrolled: set[int]) -> None:
         super().__init__()
         self.unrolled = unrolled

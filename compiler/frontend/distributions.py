@@ -18,6 +18,7 @@ Evaluate = Callable[[syntax.Expression], Expr]
 
 
 def check_distribution(node: syntax.Expression, evaluate: Evaluate) -> Distribution:
+    """The distribution that a call such as ``Normal(0, 1)`` stands for. ``evaluate`` checks its arguments."""
     if not isinstance(node, syntax.Call):
         hint = "write a distribution such as `Normal(0, 1)`; for a derived value use `=`"
         raise CompileError("this is not a distribution", node.span, hint)

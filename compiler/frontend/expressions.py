@@ -23,6 +23,8 @@ _TERMS_BETWEEN_STORES = 16  # keeps a long sum shallow, since later passes recur
 
 
 class ExpressionChecker(ABC):
+    """Turns the syntax of an expression into an ``Expr`` of known shape, or raises a ``CompileError``."""
+
     def __init__(self) -> None:
         self.effort = Effort()
         # Where the loops now running have relied on the length of an array's axis.
@@ -139,7 +141,7 @@ class ExpressionChecker(ABC):
                 f"`{name}` has {len(base.shape) or 'no'} ax{'is' if len(base.shape) == 1 else 'es'}, "
                 f"but is given {given} ind{'ex' if given == 1 else 'ices'}",
                 node.span,
-                f"it is {'of ' * bool(base.shape)}{arrays.show(base.shape)}",
+                f"it is of {arrays.show(base.shape)}" if base.shape else "it is a single number",
             )
         if not base.shape:
             return arrays.reshape(self.expression(node.base, scope), (1,) * len(node.axes))
@@ -252,7 +254,7 @@ class ExpressionChecker(ABC):
         required = [parameter.name for parameter in parameters if parameter.default is parameter.empty]
         nodes = match_arguments(call, [parameter.name for parameter in parameters], required)
         if name in ("max", "min", "norm", "diff") and len(call.arguments) == 2:
-            hint = f"write `{name}imum(a, b)` for two values, or " * (name in ("max", "min")) or "write "
+            hint = f"write `{name}imum(a, b)` for two values, or " if name in ("max", "min") else "write "
             message = f"the second argument of `{name}` would be read as an axis"
             raise CompileError(message, call.span, f"{hint}`{name}(x, axis=0)` along an axis")
         arguments = {

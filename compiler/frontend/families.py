@@ -108,7 +108,7 @@ FAMILIES: dict[str, Family] = {
     "LKJCholesky": _lkj("correlation_factor"),
 }
 
-# Laws that wrap another, which is their parameter `base`.
+# Distributions that wrap another, which is their parameter `base`.
 WRAPPERS = {
     "Truncated": ("base", "low", "high"),
     "Censored": ("base", "low", "high"),

@@ -100,17 +100,24 @@ FOREIGN_NAMES = {
 
 
 def syntax_error(error: UnexpectedInput, source: Source) -> CompileError:
+    """The parser's error in the user's terms: what was found, and what to write instead."""
     text = source.text
     start = error.pos_in_stream or 0
     hint = "remove it, or start a comment with `#`"
     if isinstance(error, UnexpectedToken):
         token, accepted = error.token, error.accepts or error.expected
-        start, end = (len(text.rstrip()),) * 2 if token.type == "$END" else (start, start + len(token))
-        what = "end of file" if token.type == "$END" else "end of line" if token == "\n" else f"`{token}`"
+        if token.type == "$END":
+            start = end = len(text.rstrip())
+            what = "end of file"
+        else:
+            end = start + len(token)
+            what = "end of line" if token == "\n" else f"`{token}`"
         words = [word for name, word in _TOKEN_WORDS if name in accepted]
         hint = "expected " + ("a statement" if "FOR" in accepted else " or ".join(words[:3]))
         if "NUMBER" in accepted and "FOR" not in accepted:
-            hint = "expected a value" + ("; an expression may span lines only inside brackets" * (token == "\n"))
+            hint = "expected a value"
+            if token == "\n":
+                hint += "; an expression may span lines only inside brackets"
     else:
         end, character = start + 1, text[start]
         what = f"character `{character}`" if character.isprintable() else f"character U+{ord(character):04X}"

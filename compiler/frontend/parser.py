@@ -30,6 +30,7 @@ _AS_TYPED = (
 
 
 def parse(source: Source) -> syntax.Module:
+    """The syntax tree of a model's text. Names and shapes are not checked yet."""
     if len(source.text) > limits.SOURCE_CHARACTERS:
         raise CompileError(
             f"the model is longer than {limits.SOURCE_CHARACTERS:,} characters",
@@ -45,6 +46,7 @@ def parse(source: Source) -> syntax.Module:
 
 @cache
 def build_parser(strict: bool = False) -> Lark:
+    """The LALR parser of `grammar.lark`. With ``strict``, a conflict in the grammar is an error."""
     grammar = files("sccnf.compiler.frontend").joinpath("grammar.lark").read_text(encoding="utf-8")
     return Lark(grammar, parser="lalr", lexer="basic", postlex=_Lines(), propagate_positions=True, strict=strict)
 

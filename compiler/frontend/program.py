@@ -40,11 +40,14 @@ class Variable:
 
 
 def element_name(name: str, index: tuple[object, ...]) -> str:
+    """The name of one element, such as ``y[0,1]``, or the bare name of a scalar."""
     return f"{name}[{','.join(map(str, index))}]" if index else name
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Constant:
+    """A value that is known before any data are seen. Its first axis is the pass of the loop."""
+
     value: Floats
 
     @property
@@ -152,7 +155,9 @@ class Site:
     value: Expr | None = None
 
     def operands(self) -> tuple[Expr, ...]:
-        return self.distribution.operands() if self.distribution else () if self.value is None else (self.value,)
+        if self.distribution:
+            return self.distribution.operands()
+        return () if self.value is None else (self.value,)
 
     @property
     def name(self) -> str:
@@ -278,4 +283,5 @@ def walk(*roots: Expr) -> Iterator[Expr]:
 
 
 def reads(*roots: Expr) -> list[Elements]:
+    """The elements of variables that the given expressions read."""
     return [expr for expr in walk(*roots) if isinstance(expr, Elements)]

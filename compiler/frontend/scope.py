@@ -59,6 +59,8 @@ class Binding:
 
 @dataclass(frozen=True, slots=True)
 class Closure:
+    """A user's function, with the scope in which it was defined."""
+
     definition: syntax.Function
     scope: "Scope"
 
@@ -102,6 +104,7 @@ class Effort:
 
 
 def too_many_operations(span: Span) -> CompileError:
+    """The error for a model that passes the limit on operations at ``span``."""
     return CompileError(
         f"the model needs more than {limits.OPERATIONS:,} operations",
         span,

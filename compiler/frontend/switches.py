@@ -17,6 +17,7 @@ class _Reads(IntEnum):
 
 
 def with_switches(body: Body, result: Expr, span: Span) -> Derivative:
+    """An ODE's right-hand side, with the comparisons in it that are linear in time and so mark its jumps."""
     time, state = (site.target.variable for site in body.sites[:2])
     of_variable: dict[Variable, _Reads] = {time: _Reads.TIME_LINEARLY, state: _Reads.STATE}
     switches: dict[Apply, None] = {}

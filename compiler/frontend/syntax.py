@@ -7,26 +7,36 @@ from sccnf.compiler.errors import Span
 
 @dataclass(frozen=True, slots=True)
 class Node:
+    """A part of the source, which ``span`` locates."""
+
     span: Span
 
 
 @dataclass(frozen=True, slots=True)
 class Number(Node):
+    """A number as written, such as ``2.5``."""
+
     value: float
 
 
 @dataclass(frozen=True, slots=True)
 class Name(Node):
+    """The name of a variable, size or function."""
+
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class Array(Node):
+    """``[a, b, ...]``."""
+
     items: tuple["Expression", ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Unary(Node):
+    """An operator with one operand, such as ``-x`` or ``not x``."""
+
     operator: str
     operand: "Expression"
 
@@ -41,6 +51,8 @@ class Chain(Node):
 
 @dataclass(frozen=True, slots=True)
 class Conditional(Node):
+    """``then if condition else otherwise``."""
+
     then: "Expression"
     condition: "Expression"
     otherwise: "Expression"
@@ -48,6 +60,8 @@ class Conditional(Node):
 
 @dataclass(frozen=True, slots=True)
 class Call(Node):
+    """``function(argument, keyword=value)``."""
+
     function: Name
     arguments: tuple["Expression", ...]
     keywords: tuple[tuple[Name, "Expression"], ...]
@@ -55,6 +69,8 @@ class Call(Node):
 
 @dataclass(frozen=True, slots=True)
 class Slice(Node):
+    """``start:stop:step``, of which any part may be absent."""
+
     start: "Expression | None"
     stop: "Expression | None"
     step: "Expression | None" = None
@@ -62,6 +78,8 @@ class Slice(Node):
 
 @dataclass(frozen=True, slots=True)
 class Index(Node):
+    """``base[axis, ...]``."""
+
     base: "Expression"
     axes: tuple["Expression | Slice", ...]
 
@@ -71,6 +89,8 @@ Expression = Number | Name | Array | Unary | Chain | Conditional | Call | Index
 
 @dataclass(frozen=True, slots=True)
 class Target(Node):
+    """The left side of a statement: a name, with any indices."""
+
     name: Name
     axes: tuple[Expression | Slice, ...]
 
@@ -95,12 +115,16 @@ class Assign(Node):
 
 @dataclass(frozen=True, slots=True)
 class Const(Node):
+    """``const name = value``. Without a value, the user must supply one."""
+
     name: Name
     value: Expression | None
 
 
 @dataclass(frozen=True, slots=True)
 class Size(Node):
+    """``size name in [low, high]``, whose range may be absent."""
+
     name: Name
     low: Expression | None
     high: Expression | None
@@ -108,6 +132,8 @@ class Size(Node):
 
 @dataclass(frozen=True, slots=True)
 class Input(Node):
+    """``input target ~ distribution``, whose distribution may be absent."""
+
     target: Target
     distribution: Expression | None
 
@@ -122,6 +148,8 @@ class Labels(Node):
 
 @dataclass(frozen=True, slots=True)
 class Loop(Node):
+    """``for counter in over { body }``."""
+
     counter: Name
     over: Expression
     body: tuple["Statement", ...]
@@ -129,11 +157,15 @@ class Loop(Node):
 
 @dataclass(frozen=True, slots=True)
 class Return(Node):
+    """``return value``."""
+
     value: Expression
 
 
 @dataclass(frozen=True, slots=True)
 class Function(Node):
+    """``def name(parameters) { body }``."""
+
     name: Name
     parameters: tuple[Name, ...]
     body: tuple["Statement", ...]
@@ -144,4 +176,6 @@ Statement = Sample | Assign | Const | Size | Input | Labels | Loop | Return | Fu
 
 @dataclass(frozen=True, slots=True)
 class Module(Node):
+    """A whole model file."""
+
     body: tuple[Statement, ...]

@@ -15,11 +15,13 @@ SETTINGS = ("objective", "flow", "mask", "start", "width", "depth", "augment")
 
 
 def add_model(parser: argparse.ArgumentParser, metavar: str = "MODEL.ppl") -> None:
+    """Add the model's file, and the options that are needed to compile it."""
     parser.add_argument("model", metavar=metavar)
     add_constants(parser)
 
 
 def add_constants(parser: argparse.ArgumentParser) -> None:
+    """Add the options that say how a model is compiled."""
     group = parser.add_argument_group("model")
     group.add_argument(
         "--const", action="append", metavar="[NAME=]FILE", help="constants from JSON, npz, safetensors or plain text"
@@ -35,6 +37,7 @@ def add_constants(parser: argparse.ArgumentParser) -> None:
 
 
 def add_training(parser: argparse.ArgumentParser) -> None:
+    """Add the training budget and the guide's settings."""
     add_budget(parser)
     group = parser.add_argument_group("guide")
     group.add_argument(
@@ -55,6 +58,7 @@ def add_training(parser: argparse.ArgumentParser) -> None:
 
 
 def compilation_of(options: argparse.Namespace) -> "Compilation":
+    """The model with its constants, without importing torch."""
     from sccnf.compiler.driver import Compilation, read_source
     from sccnf.files.data import as_constants, read_constants
 
@@ -66,6 +70,7 @@ def compilation_of(options: argparse.Namespace) -> "Compilation":
 
 
 def model_of(options: argparse.Namespace) -> "Model":
+    """The compiled model that the options name."""
     from sccnf.compiler.frontend.program import ShapeSignature
 
     compilation = compilation_of(options)
@@ -76,6 +81,7 @@ def model_of(options: argparse.Namespace) -> "Model":
 
 
 def guide_of(path: str, options: argparse.Namespace) -> "Guide":
+    """Open a saved guide on the chosen device."""
     from sccnf.api import Guide, load
 
     if not isinstance(guide := load(path, device=options.device), Guide):
@@ -84,11 +90,13 @@ def guide_of(path: str, options: argparse.Namespace) -> "Guide":
 
 
 def training_of(options: argparse.Namespace) -> dict[str, Any]:
+    """The keywords for ``sccnf.train`` that the command line gave."""
     given = {name: getattr(options, name) for name in (*SETTINGS, "seconds", "steps", "seed", "device")}
     return {name: value for name, value in given.items() if value is not None} | {"progress": True}
 
 
 def inputs_of(options: argparse.Namespace) -> list[str | None]:
+    """The files that the command reads, which it must not write over."""
     from sccnf.files.paths import split_name
 
     return [options.model, getattr(options, "data", None), *(split_name(text)[1] for text in options.const or ())]

@@ -16,17 +16,20 @@ else:
 def add_command(
     commands: Commands, name: str, summary: str, run: Callable[[argparse.Namespace], None]
 ) -> argparse.ArgumentParser:
+    """Add a subcommand that calls ``run`` with its options, and return its parser."""
     parser = commands.add_parser(name, help=summary, description=summary[0].upper() + summary[1:] + ".")
     parser.set_defaults(run=run, parser=parser)
     return parser
 
 
 def add_seed_and_device(parser: argparse.ArgumentParser) -> None:
+    """Add --seed and --device."""
     parser.add_argument("--seed", type=whole_number(0), default=0, help="seed of all random numbers (default 0)")
     parser.add_argument("--device", default="cpu", help="cpu (default), cuda, cuda:N or auto")
 
 
 def add_budget(parser: argparse.ArgumentParser) -> None:
+    """Add --seconds and --steps, of which at most one may be given."""
     budget = parser.add_mutually_exclusive_group()
     budget.add_argument(
         "--seconds", type=positive_number, metavar="S", help="train this long (default: as long as it pays)"
@@ -35,6 +38,7 @@ def add_budget(parser: argparse.ArgumentParser) -> None:
 
 
 def add_columns(parser: argparse.ArgumentParser) -> None:
+    """Add the options that match a table's headings to the model's names."""
     parser.add_argument(
         "--columns",
         action="append",
@@ -84,6 +88,8 @@ def saved_file(text: str) -> str:
 
 
 def whole_number(least: int) -> Callable[[str], int]:
+    """An option's type: a whole number of ``least`` or more."""
+
     def parse(text: str) -> int:
         if not text.isdecimal() or int(text) < least:
             raise argparse.ArgumentTypeError(f"`{text}` is not a whole number of {least} or more")
@@ -93,6 +99,7 @@ def whole_number(least: int) -> Callable[[str], int]:
 
 
 def positive_number(text: str) -> float:
+    """An option's type: a finite number above 0."""
     try:
         if 0 < float(text) < math.inf:
             return float(text)

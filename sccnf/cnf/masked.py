@@ -18,6 +18,7 @@ def read(values: Tensor, slots: Tensor) -> Tensor:
 
 
 def with_spare(values: Tensor) -> Tensor:
+    """Append a node of zeros along the first axis, which empty slots point to."""
     return torch.cat([values, values.new_zeros(1, *values.shape[1:])])
 
 
@@ -26,8 +27,8 @@ class MaskedLayer(nn.Module):
 
     Input and output are (nodes, channels, ...), and the input has been through ``read``. Each node uses
     the weights of its family. The part of ẑ that stays fixed during a solve, the data and a constant,
-    arrives already multiplied out as ``conditioning``. Here the gates are steps, which are 1 whenever the layer is
-    evaluated, and b serves as the conditioning's constant. ``GatedLayer`` has smooth ones.
+    arrives already multiplied out as ``conditioning``. Here the gates are steps, which are 1 whenever the layer
+    is evaluated, and b serves as the conditioning's constant. ``GatedLayer`` has smooth ones.
     """
 
     def __init__(

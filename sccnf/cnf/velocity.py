@@ -10,6 +10,8 @@ Divergence = Literal["exact", "hutchinson"]
 
 
 class Velocity(Protocol):
+    """The right-hand side of the ODE dz/dt = f(t, z, context) that defines a continuous flow."""
+
     def __call__(self, t: Tensor, z: Tensor, context: Sequence[Tensor], /) -> Tensor:
         """Return dz/dt, shaped like ``z``.
 
@@ -65,4 +67,5 @@ def autograd_divergence(
 
 
 def rademacher_like(z: Tensor) -> Tensor:
+    """Random signs shaped like ``z``: a probe for Hutchinson's estimator of a trace."""
     return torch.randint_like(z, 2) * 2 - 1

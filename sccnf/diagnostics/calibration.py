@@ -32,6 +32,7 @@ def folded(shares: Array) -> Array:
 
 
 def counts_below(shares: Array) -> Array:
+    """How many of the ``shares``, a vector of values from 0 to 1, are at most each of the ``LEVELS``."""
     return np.searchsorted(np.sort(shares), LEVELS, "right")
 
 

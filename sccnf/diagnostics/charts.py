@@ -9,7 +9,10 @@ from typing import Any
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
-_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 20, 8, 38
+_LEFT = 56
+_RIGHT = 20
+_TOP = 8
+_BOTTOM = 38
 _DECADES_FOR_LOG = 1.5
 _FARTHEST = 5  # interquartile ranges
 _WIDTH_OF_A_DIGIT = 9
@@ -19,6 +22,8 @@ Numbers = Sequence[float]
 
 @dataclass(frozen=True)
 class Axis:
+    """The range and label of one axis of a chart."""
+
     low: float
     high: float
     label: str
@@ -60,6 +65,8 @@ class Axis:
 
 @dataclass
 class Chart:
+    """An SVG drawing of ``width`` by ``height`` pixels, to which marks are added in the units of its axes."""
+
     x: Axis
     y: Axis
     width: int = 240
@@ -98,6 +105,7 @@ class Chart:
 
 
 def calibration_chart(name: str, levels: Numbers, curves: Mapping[str, Any]) -> str:
+    """The ranks' distribution function and the intervals' coverage, each less its level, within their band."""
     x = [0.0, *levels, 1.0]
     gaps = {key: [0.0, *np.subtract(curves[key], levels), 0.0] for key in ("low", "high", "ranks", "coverage")}
     reach = 1.1 * max(abs(gap) for own in gaps.values() for gap in own)
@@ -109,6 +117,7 @@ def calibration_chart(name: str, levels: Numbers, curves: Mapping[str, Any]) -> 
 
 
 def recovery_chart(name: str, points: Mapping[str, Numbers]) -> str:
+    """Posterior medians and intervals against the true values of simulations."""
     truth = Axis.around([*points["truth"], *points["q50"]], "true value")
     lower, upper = np.quantile(points["truth"], [0.25, 0.75])
     if not truth.is_log and lower < upper:  # one draw from a heavy tail would squeeze the rest into a dot
@@ -131,6 +140,7 @@ def histogram_chart(
     is_percent: bool = False,
     limit: float | None = None,
 ) -> str:
+    """A histogram over the ``simulated`` data sets, with that over the user's own if there is one."""
     series = [("first bars", simulated), *([("second bars", yours)] if yours else [])]
     low, high, top = simulated["low"], simulated["high"], 1.08 * max(max(x["shares"]) for _, x in series)
     chart = Chart(Axis(low, high, label, is_percent=is_percent), Axis(0, top, "data sets", is_percent=True), 380, 190)
@@ -143,6 +153,7 @@ def histogram_chart(
 
 
 def training_chart(steps: Numbers, scores: Numbers, score: str) -> str:
+    """The held-out score against the step of training."""
     chart = Chart(Axis(0, max(1, steps[-1]), "training steps"), Axis.around(scores, score), 380, 190)
     chart.path("first line", (steps, scores))
     chart.path("first dots", *(([x, x], [y, y]) for x, y in zip(steps, scores, strict=True)))

@@ -33,7 +33,10 @@ _MOST_SHOWN = 12
 
 
 def compare_with_prior(runtime: Runtime, table: DataSets) -> list[dict[str, Any]]:
-    """For the average and the spread of each observed array: which data sets lie beyond all their replicates?"""
+    """A prior predictive check of the average and the spread of each observed array.
+
+    It counts the data sets that lie beyond all their replicates, which are simulated with the same design.
+    """
     work = sum(len(group.rows) * runtime.at(group.signature).work for group in table.groups)
     count = min(_MOST_REPLICATES, max(_FEWEST_REPLICATES, _REPLICATE_WORK // work))
     found: dict[tuple[str, str], list[tuple[Array, Array]]] = defaultdict(list)
@@ -66,7 +69,10 @@ def compare_with_prior(runtime: Runtime, table: DataSets) -> list[dict[str, Any]
 def compare_with_fit(
     runtime: Runtime, table: DataSets, checked: Trials, rng: np.random.Generator
 ) -> list[dict[str, Any]]:
-    """For runs and outliers among each array's residuals: which data sets are in the top tenth of their replicates?"""
+    """A posterior predictive check for runs and outliers among each observed array's residuals.
+
+    It counts the data sets that are in the top tenth of their replicates.
+    """
     found: dict[tuple[str, str], list[tuple[Array, Array]]] = defaultdict(list)
     for name, rows, x in _replicates(runtime, table, _FEWEST_REPLICATES, checked.draw):
         is_blank = x[:, :1].isnan()
@@ -87,7 +93,10 @@ def compare_with_fit(
 
 
 def has_feedback(instance: Instance) -> bool:
-    """Whether a latent that bears on the data reads an observation. Holding it still would not give replicates."""
+    """Whether a latent that bears on the data itself reads an observation.
+
+    Simulating the data again with such a latent held fixed would not give replicates.
+    """
     graph = instance.graph
     sites = [site for site in graph.latents.sites if not instance.density.is_all_barren(site)]
     read = frozenset[int]().union(*(parents for site in sites for parents in graph.data_parents[site].flat))

@@ -23,7 +23,11 @@ _IMPOSSIBLE = -1e29  # a contrast writes a number below this for log 0
 
 
 def divergences(posterior: GuideNetwork, simulations: Simulations, log_evidence: Array) -> dict[str, Any]:
-    """On the first simulations, as many as have an entry in ``log_evidence``; NaN there marks one without an answer."""
+    """Monte Carlo estimates of the KL divergences between the flow and the true posterior.
+
+    They use the first simulations, as many as have an entry in ``log_evidence``. NaN there marks one without an
+    answer.
+    """
     under_p, under_q = np.full((2, len(log_evidence)), np.nan)
     for group, u in zip(simulations.table.groups, simulations.u, strict=True):
         chosen = np.flatnonzero(group.rows < len(log_evidence))

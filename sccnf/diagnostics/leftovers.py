@@ -19,6 +19,11 @@ _MOST_ELEMENTS = 64
 
 
 def unused_information(table: DataSets, ranks: Mapping[str, Array]) -> dict[str, Any]:
+    """Test whether the ranks of the true values depend on the data, as under an exact posterior they do not.
+
+    For each feature f of the data, z = Σ f (rank - ½) / √(Σ f² / 12) over the data sets, and likewise for folded
+    ranks. The p-values are Gaussian tail bounds with a Bonferroni correction. ``ranks`` are (sets, *shape).
+    """
     features, z = _features(table), dict[str, float]()
     for name, own in ranks.items():
         flat = own.reshape(len(own), -1)

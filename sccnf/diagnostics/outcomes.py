@@ -1,4 +1,4 @@
-"""How a table's answers came about: their verdicts and rungs, and the quality of the flow's weights."""
+"""How a table's answers came about: their verdicts and methods, and the quality of the flow's weights."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -15,6 +15,7 @@ _WORST_K_HAT = 99.0
 
 
 def describe_outcomes(flow: Trials, checked: Trials) -> dict[str, Any]:
+    """Count the ``checked`` answers by method and reason, and summarise the ESS and k̂ of the raw ``flow``."""
     columns, is_ok = checked.columns, checked.columns["verdict"] == "ok"
     # Where the flow's draws were not even finite, it has no weights to speak of.
     efficiency = np.nan_to_num(flow.columns["ess"] / DRAWS)
@@ -31,16 +32,18 @@ def describe_outcomes(flow: Trials, checked: Trials) -> dict[str, Any]:
 
 
 def histogram(values: Array, low: float, high: float) -> dict[str, Any]:
-    """The outer bins take in all that lies beyond them."""
+    """The share of the values in each bin. The outer bins take in all that lies beyond them."""
     counts, _ = np.histogram((values.clip(low, high) - low) / (high - low), 20, (0, 1))
     return {"low": low, "high": high, "shares": counts / max(1, len(values))}
 
 
 def examples(ids: Iterable[str]) -> list[str]:
+    """The first few ids, shortened."""
     return [shortened(name) for name, _ in zip(ids, range(_MOST_EXAMPLES), strict=False)]
 
 
 def shortened(text: str) -> str:
+    """The text, cut off with an ellipsis if it is long."""
     return text if len(text) <= _LONGEST_TEXT else text[: _LONGEST_TEXT - 1] + "…"
 
 

@@ -36,6 +36,7 @@ class _Markup(str):
 
 
 def render(found: Found, mask: Mask | None) -> str:
+    """The page for a check's figures. With a ``mask``, it includes the picture of the graph."""
     name, training = found["model"]["name"], found["training"]
     sections: dict[str, list[str]] = {
         "Your data": list(_data(found)),
@@ -67,7 +68,9 @@ def render(found: Found, mask: Mask | None) -> str:
 def _tag(name: str, *children: str, css: str = "", **attributes: str) -> _Markup:
     shown = "".join(f' {key}="{escape(value)}"' for key, value in {"class": css, **attributes}.items() if value)
     inside = "".join(child if isinstance(child, _Markup) else escape(child) for child in children)
-    return _Markup(f"<{name}{shown}>" + f"{inside}</{name}>" * (name != "img"))
+    if name == "img":
+        return _Markup(f"<img{shown}>")
+    return _Markup(f"<{name}{shown}>{inside}</{name}>")
 
 
 def _prose(text: str) -> list[str]:
@@ -175,7 +178,8 @@ def _calibration(found: Found) -> Iterator[str]:
         "band means intervals that are too narrow, and above it too wide. A solid line that arches above the band "
         "means estimates that are too high, and below it too low.",
         f" All {tested:,} quantities were tested; these {shown} are the worst of each array, then of the rest."
-        * (tested > shown),
+        if tested > shown
+        else "",
     )
     for kind, x in kinds.items():
         is_given = kind == "checked" or not found["model"]["has_density"]
@@ -252,7 +256,7 @@ def _efficiency(found: Found) -> Iterator[str]:
         "p",
         "KL divergences of the flow before correction, in nats. Exact is 0, and with a few latents a symmetric KL "
         "below 0.25 is good. A mean far above the median comes from a few wild simulations.",
-        " With augmenting dimensions these are upper bounds." * bool(found["training"]["settings"]["augment"]),
+        " With augmenting dimensions these are upper bounds." if found["training"]["settings"]["augment"] else "",
     )
     yield _table(
         ("KL", "Median", "Mean", "Grows if the flow"),
@@ -272,9 +276,10 @@ def _efficiency(found: Found) -> Iterator[str]:
 def _mean(average: Found) -> str:
     if average["infinite"]:
         return "infinite"
-    return _number(average["mean"], 3) + f" ±\N{NO-BREAK SPACE}{_number(average['standard_error'], 3)}" * (
-        average["mean"] is not None
-    )
+    mean = _number(average["mean"], 3)
+    if average["mean"] is None:
+        return mean
+    return f"{mean} ±\N{NO-BREAK SPACE}{_number(average['standard_error'], 3)}"
 
 
 def _training(found: Found) -> Iterator[str]:
@@ -283,12 +288,13 @@ def _training(found: Found) -> Iterator[str]:
     yield _tag(
         "p",
         f"Training took {training['steps']:,} steps and {training['seconds']:,.0f} seconds.",
-        f" It skipped {training['skipped']:,} batches that were not finite." * bool(training["skipped"]),
-        " The curve is its score on data that it did not learn from, and lower is better." * bool(curve),
+        f" It skipped {training['skipped']:,} batches that were not finite." if training["skipped"] else "",
+        " The curve is its score on data that it did not learn from, and lower is better." if curve else "",
     )
     settings = [(name, str(value)) for name, value in training["settings"].items() if value or name == "seed"]
     settings += [
-        (f"size {size}", f"{low}" + f" to {high}" * (high > low)) for size, (low, high) in training["sizes"].items()
+        (f"size {size}", f"{low} to {high}" if high > low else str(low))
+        for size, (low, high) in training["sizes"].items()
     ]
     parts = [_table(("Setting", "Value"), settings)]
     if curve:
@@ -305,7 +311,7 @@ def _model(found: Found, mask: Mask | None) -> Iterator[str]:
             "p",
             "The model's graph runs from causes to data, which are grey. Its inverse runs back from the data, and "
             "the mask shows what the flow may read for each latent.",
-            f" They are drawn at {sizes}." * bool(sizes),
+            f" They are drawn at {sizes}." if sizes else "",
         )
         yield _tag("p", "Scroll sideways to see all three.", css="quiet narrow")
         yield _picture(mask)

@@ -21,6 +21,7 @@ _WIDTH = 100
 
 
 def report_format(path: str | Path) -> str:
+    """`html` or `json`, as the file's suffix says, or an error."""
     suffix = Path(path).suffix.lower()
     if suffix not in (".html", ".htm", ".json"):
         raise SccnfError(f"cannot write the report to {path}: name a .html or .json file")

@@ -50,6 +50,10 @@ def check(
     seed: int,
     progress: bool,
 ) -> Report:
+    """Test a guide by simulation-based calibration (Talts et al. 2018), and compare ``data`` with the model.
+
+    The number of ``simulations`` defaults to what the model's size affords.
+    """
     runtime = trained.posterior.runtime
     if simulations is not None and simulations not in range(FEWEST_SETS, _MOST_SIMULATIONS + 1):
         raise SccnfError(f"simulations must be between {FEWEST_SETS} and {_MOST_SIMULATIONS:,}, not {simulations}")

@@ -1,4 +1,4 @@
-"""A random sample of a user's table, read in pieces so that a huge one takes no more memory than a small one."""
+"""A random sample of a user's table, read in blocks so that a huge one takes no more memory than a small one."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -17,24 +17,26 @@ _MOST_SIGNATURES = 24
 
 @dataclass
 class TableCounts:
+    """Counts over a whole table, with its first few ``faults`` as pairs of an id and a reason."""
+
     data_sets: int = 0
     invalid: int = 0
     faults: list[tuple[str, str]] = field(default_factory=list)
     sizes: Counter[tuple[tuple[str, int], ...]] = field(default_factory=Counter)
 
-    def count(self, pieces: Iterable[DataSets]) -> Iterator[DataSets]:
-        for piece in pieces:
-            self.data_sets, self.invalid = self.data_sets + len(piece.ids), self.invalid + len(piece.faults)
-            faulty = sorted(piece.faults)[: _KEPT_FAULTS - len(self.faults)]
-            self.faults += [(piece.ids[k], piece.faults[k]) for k in faulty]
-            for group in piece.groups:
+    def count(self, blocks: Iterable[DataSets]) -> Iterator[DataSets]:
+        for block in blocks:
+            self.data_sets, self.invalid = self.data_sets + len(block.ids), self.invalid + len(block.faults)
+            faulty = sorted(block.faults)[: _KEPT_FAULTS - len(self.faults)]
+            self.faults += [(block.ids[k], block.faults[k]) for k in faulty]
+            for group in block.groups:
                 self.sizes[group.signature.sizes] += len(group.rows)
-            yield piece
+            yield block
 
 
 @dataclass(frozen=True)
 class TableSample:
-    """``order`` has the sample's usable rows in random order; the ``counts`` are over the whole table."""
+    """A sample of a table, with ``counts`` over all of it. ``order`` has its usable rows in random order."""
 
     table: DataSets
     order: Array
@@ -44,10 +46,13 @@ class TableSample:
         return take(self.table, np.sort(self.order[:count]))
 
 
-def sample_table(pieces: Iterable[DataSets], rng: np.random.Generator) -> TableSample:
-    """Each signature costs a run of its own, so only the first few that turn up in the random order are used."""
+def sample_table(blocks: Iterable[DataSets], rng: np.random.Generator) -> TableSample:
+    """Draw a sample of a table that comes in consecutive blocks.
+
+    Each shape signature costs a run of its own, so only the first few that turn up in the random order are used.
+    """
     counts = TableCounts()
-    table = sample_of(counts.count(pieces))
+    table = sample_of(counts.count(blocks))
     if not table.groups:
         raise SccnfError("no data set is valid; in the first, `{}`, {}".format(*counts.faults[0]))
     table, keys = (

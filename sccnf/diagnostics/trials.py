@@ -30,7 +30,11 @@ _NUMBERS_AT_ONCE = 16_000_000
 
 @dataclass(frozen=True)
 class Simulations:
-    """``u`` has the true nodes for each of the table's groups. ``truth`` has latents and reports, padded with NaN."""
+    """Simulated data sets, with the values that generated them.
+
+    ``u`` has the true unconstrained latents for each of the table's groups. ``truth`` has latents and reports,
+    padded with NaN.
+    """
 
     table: DataSets
     u: list[Tensor]
@@ -75,12 +79,15 @@ def simulate(designs: Designs, count: int, rng: np.random.Generator) -> Simulati
 
 
 def result_shapes(runtime: Runtime, signatures: list[ShapeSignature]) -> dict[str, tuple[int, ...]]:
+    """For each latent and report, a shape that holds it at all the signatures."""
     programs = [runtime.at(signature).program for signature in signatures]
     return {name: largest_shape([x.variables[name].shape for x in programs]) for name in runtime.example.results}
 
 
 @dataclass(frozen=True)
 class Answerer:
+    """Answers a table, raw or checked, and keeps each answer's quantiles, one draw and the ranks of the truth."""
+
     trained: Trained
     binder: Binder
     seed: int
@@ -108,9 +115,9 @@ class Answerer:
         request = run.Request(ess=DRAWS, raw=raw, keep_draws=True, seed=self.seed)
         chunks = min(len(table.ids), math.ceil(len(table.ids) * DRAWS * max(1, size) / _NUMBERS_AT_ONCE))
         for rows in np.array_split(np.arange(len(table.ids)), chunks):
-            piece = take(table, rows)
-            answer = run.Answerer(self.trained, Shapes.of(self.binder, piece.groups), request)
-            yield rows, answer(piece)
+            shard = take(table, rows)
+            answer = run.Answerer(self.trained, Shapes.of(self.binder, shard.groups), request)
+            yield rows, answer(shard)
 
 
 def corner(rows: Array, shape: tuple[int, ...]) -> tuple[Any, ...]:

@@ -30,7 +30,7 @@ Found = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Finding:
-    """The ``title`` of the worst finding completes the verdict's headline."""
+    """One conclusion of the check. The ``title`` of the worst one completes the verdict's headline."""
 
     status: str
     code: str
@@ -40,6 +40,7 @@ class Finding:
 
 
 def judge(found: Found) -> dict[str, Any]:
+    """The check's verdict: its findings, worst first, with the status, headline and advice of the worst."""
     findings = [*_of_calibration(found), *_of_data(found), *_of_speed(found), *_of_flow(found), *_remarks(found)]
     findings.sort(key=lambda finding: (*_STATUSES, "note").index(finding.status))
     status, headline, advice = findings[0].status, findings[0].title, findings[0].advice
@@ -56,6 +57,7 @@ def judge(found: Found) -> dict[str, Any]:
 
 
 def percent(share: float) -> str:
+    """A share as a whole percentage, or with one significant digit below 1%."""
     return f"{100 * share:.1g}%" if 0 < share < 0.01 else f"{100 * share:.0f}%"
 
 
@@ -80,13 +82,17 @@ def _of_calibration(found: Found) -> Iterator[Finding]:
         advice = "Check again with more --simulations, or after longer training."
         yield Finding("incomplete", "too_few_answers", "Calibration could not be tested.", left_out[kind], advice)
     elif own["failed"]:
-        advice = _TRAIN_LONGER + " If that does not help, the posterior may have modes that are missed." * has_density
+        advice = _TRAIN_LONGER
+        if has_density:
+            advice += " If that does not help, the posterior may have modes that are missed."
         yield Finding("fail", "miscalibrated", "The answers are miscalibrated.", _misses(own), advice)
     elif has_density or not found["unused_information"]["failed"]:
         detail = (
             f"On {own['data_sets']:,} simulated data sets, 90% intervals held the true value "
             f"{percent(own['coverage']['90'])} of the time, and no quantity strayed further than chance allows."
-        ) + " So few show only gross errors: more --simulations would show finer ones." * (own["data_sets"] < _FEW_SETS)
+        )
+        if own["data_sets"] < _FEW_SETS:
+            detail += " So few show only gross errors: more --simulations would show finer ones."
         yield Finding("pass", "calibrated", "The answers are calibrated.", detail)
 
 
@@ -173,7 +179,9 @@ def _misfits(data: Found, has_density: bool) -> Iterator[Finding]:
         detail = (
             f"In {x['unusual']:,} of {x['data_sets']:,} data sets{_such_as(x['examples'])}, the {x['feature']} of "
             f"{x['name']} lies beyond every simulation."
-        ) + " Without a density, nothing corrects the flow there." * (not has_density)
+        )
+        if not has_density:
+            detail += " Without a density, nothing corrects the flow there."
         advice = "Check the units of your data, or widen the priors, and train again."
         title = "Your data lie outside what the model simulates."
         yield Finding("warn" if has_density else "fail", "data_out_of_range", title, detail, advice)
@@ -203,5 +211,6 @@ def _remarks(found: Found) -> Iterator[Finding]:
         yield Finding(
             "note", "uninformed", f"Such data say little about {_listed(vague[:4], len(vague))}.", detail, advice
         )
-    for failure in found["simulations"]["failures"][:3] if found["simulations"] else ():
-        yield Finding("note", "overflow", "Some simulations were left out.", f"{failure}.")
+    if found["simulations"]:
+        for failure in found["simulations"]["failures"][:3]:
+            yield Finding("note", "overflow", "Some simulations were left out.", f"{failure}.")

@@ -16,7 +16,7 @@ MAX_CLASSES = 1000
 
 @dataclass(frozen=True)
 class Classes:
-    """Their names in order and their shares of the training data. An unconditional field has none."""
+    """The classes' names in order, and their shares of the training data. An unconditional field has none."""
 
     names: Sequence[str] = ()
     shares: Sequence[float] = ()

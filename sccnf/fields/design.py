@@ -20,6 +20,8 @@ from sccnf.fields.units import Units
 
 @dataclass(frozen=True)
 class Design:
+    """A field's method and architecture, and how its data were read, scaled and labelled."""
+
     method: Method
     architecture: Architecture
     units: Units

@@ -49,6 +49,7 @@ class Evaluation:
 
 
 def compare(samples: Samples, data: Array, network: FeatureNetwork) -> Evaluation:
+    """The Fréchet distance between samples and data in a network's features, and its classifier scores."""
     (features, logits), (data_features, data_logits) = _run(network, samples.values), _run(network, data)
     agreement = None
     if network.classes and logits is not None and samples.labels is not None:

@@ -63,6 +63,7 @@ def convolutions(*, tuned: bool = False, exact: bool = False) -> Iterator[None]:
 
 @contextmanager
 def enough_memory(remedy: str) -> Iterator[None]:
+    """Turn a GPU's lack of memory within the block into an error that suggests the ``remedy``."""
     try:
         yield
     except torch.OutOfMemoryError as error:

@@ -12,6 +12,7 @@ from sccnf.fields.kernel import per_row
 def encode(
     flow: Flow, x: Tensor, condition: Tensor, tolerance: float, divergence: Divergence | None = None
 ) -> Solution:
+    """Integrate rows ``x``, (rows, ...), from the data to the latents, with the change in log density if asked."""
     solver = Solver(tolerance=tolerance)
     return integrate(flow.velocity, x, flow.times, (condition,), solver=solver, divergence=divergence)
 

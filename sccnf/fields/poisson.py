@@ -63,6 +63,7 @@ def normalised(offset: Tensor, z: Tensor) -> Force:
 
 
 def empirical_force(x: Tensor, z: Tensor, charges: Tensor, allowed: Tensor | None = None) -> Force:
+    """The normalised field that point ``charges`` on the plane z = 0 make at the points (``x``, ``z``)."""
     mean = _KERNEL.posterior_mean(x, charges, z, allowed=allowed)
     return normalised((x - mean).to(x.dtype), z)
 

@@ -63,7 +63,8 @@ class Samples:
             for name, column, whole in zip(names, table.T, self.design.units.whole, strict=True)
         }
         if self.labels is not None:
-            columns[reading.label_column or "label" + "_" * ("label" in columns)] = self.labels
+            unused_heading = "label_" if "label" in columns else "label"
+            columns[reading.label_column or unused_heading] = self.labels
         return columns
 
 
@@ -102,14 +103,18 @@ class Likelihood:
 
 def check_sample_format(path: str | Path, design: Design) -> str:
     """The suffix of ``path``, if this field's samples can be written in that format."""
-    pictures = design.units.is_image and len(design.units.low) <= 4
-    formats = [".npy", ".npz", *[".png"] * pictures, *[".csv"] * (not design.units.is_image)]
+    formats = [".npy", ".npz"]
+    if not design.units.is_image:
+        formats.append(".csv")
+    elif len(design.units.low) <= 4:  # channels
+        formats.append(".png")
     if (suffix := Path(path).suffix.lower()) not in formats:
         raise SccnfError(f"cannot write {path}: this field's samples can be saved as {', '.join(formats)}")
     return suffix
 
 
 def write_csv(path: str | Path, columns: dict[str, Array]) -> None:
+    """Write columns of equal length as CSV, whole or not at all."""
     with replacing(path) as stream:
         text = io.TextIOWrapper(stream, encoding="utf-8", newline="")
         writer = csv.writer(text, lineterminator="\n")

@@ -63,6 +63,7 @@ class Sampler:
 
 
 def draw_latents(flow: Flow, like: Tensor, sampler: Sampler) -> Tensor:
+    """Draws from the flow's prior, shaped as ``like``, after the sampler's clipping and temperature."""
     latents = flow.prior_scale * flow.kernel.noise(like)
     if sampler.clip_prior:
         if not isinstance(flow, PoissonFlow):

@@ -44,6 +44,7 @@ class Rows:
 
 
 def dequantised(points: Tensor, cell_width: Tensor) -> Tensor:
+    """Spread each point uniformly over the cell of ``cell_width`` that it was rounded from."""
     return points + cell_width * (torch.rand_like(points) - 0.5)
 
 

@@ -11,7 +11,7 @@ from sccnf.fields.layers import Architecture, Embedding, zeroed
 
 
 class UNet(nn.Module):
-    """Every block on the way down hands its output to one on the way up."""
+    """A U-Net (Ronneberger et al. 2015), in which every block on the way down feeds one on the way up."""
 
     def __init__(self, shape: tuple[int, ...], outputs: int, conditions: int, size: Architecture) -> None:
         super().__init__()

@@ -121,7 +121,7 @@ class Units:
         return np.less(self.low, self.high)
 
     def _per_channel(self, values: Sequence[float]) -> Array:
-        return np.array(values, float).reshape(-1, *[1, 1] * self.is_image)
+        return np.array(values, float).reshape((-1, 1, 1) if self.is_image else -1)
 
     def _of_model(self, values: Sequence[float]) -> Array:
         return self._per_channel(values)[self._varies]

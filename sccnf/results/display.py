@@ -14,7 +14,10 @@ from sccnf.results.answers import STATISTICS, Answers
 if TYPE_CHECKING:
     import pandas as pd
 
-_MOST_ROWS, _MOST_ESTIMATES, _MOST_NAMES, _MOST_FAILURES = 10, 40, 3, 3
+_MOST_ROWS = 10
+_MOST_ESTIMATES = 40
+_MOST_NAMES = 3
+_MOST_FAILURES = 3
 _FAILED = ("unreliable", "invalid")
 
 

@@ -122,6 +122,7 @@ class Checkpoint:
 
 
 def weights_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    """All the tensors that an optimiser updates, in its own order."""
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 

@@ -25,7 +25,7 @@ _STEPS_BETWEEN_WAITS = 10  # how far the host may run ahead of a GPU
 
 
 class Task(Protocol):
-    """What is being learned."""
+    """What ``fit`` trains on: a loss to differentiate, and a held-out score called ``score_name``."""
 
     score_name: str
 
@@ -38,6 +38,8 @@ class Task(Protocol):
 
 @dataclass
 class History:
+    """The steps and seconds spent, the batches that were ``skipped`` as not finite, and the held-out scores."""
+
     steps: int = 0
     seconds: float = 0.0
     skipped: int = 0

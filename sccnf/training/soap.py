@@ -13,7 +13,10 @@ _LARGEST_SIDE, _MOST_MATRICES = 256, 64  # past these, rotating costs more than 
 
 
 class Soap(torch.optim.Optimizer):
-    """A parameter of three axes is a stack of matrices. Any other gets plain Adam."""
+    """The SOAP optimiser, for parameters that are stacks of small matrices.
+
+    A parameter of three axes is a stack of matrices. Any other gets plain Adam.
+    """
 
     def __init__(self, parameters: Iterable[Tensor], lr: float) -> None:
         super().__init__(parameters, {"lr": lr})

@@ -31,8 +31,12 @@ class Step:
         max_gradient_norm: float,
         capture: bool = False,
     ) -> None:
-        self._loss, self._optimizer, self._max_norm, self._done = loss, optimizer, max_gradient_norm, 0.0
-        self._weights, self._team = weights_of(optimizer), current_group()
+        self._loss = loss
+        self._optimizer = optimizer
+        self._max_norm = max_gradient_norm
+        self._done = 0.0
+        self._weights = weights_of(optimizer)
+        self._group = current_group()
         self.device = self._weights[0].device
         self._replay = Replay(self._backward, self.device) if capture and self.device.type == "cuda" else None
         self.skipped = torch.zeros((), dtype=torch.int64, device=self.device)
@@ -41,7 +45,7 @@ class Step:
     def __call__(self, done: float) -> None:
         self._done = done
         failed = (self._replay or self._backward)()
-        if self._team.size > 1:
+        if self._group.size > 1:
             failed = self._average_gradients(failed)
         self.skipped.add_(failed)
         self.skipped_in_a_row.add_(1).mul_(failed)
@@ -71,7 +75,7 @@ class Step:
                 weight.grad = torch.zeros_like(weight)
         gradients = [weight.grad for weight in self._weights if weight.grad is not None]
         flat = torch.cat([*(x.reshape(-1) for x in gradients), gradients[0].new_ones(1)])
-        flat = self._team.sum(torch.where(failed, 0, flat))
+        flat = self._group.sum(torch.where(failed, 0, flat))
         means = (flat[:-1] / flat[-1].clamp(min=1)).split([x.numel() for x in gradients])
         torch._foreach_copy_(gradients, [mean.view(x.shape) for mean, x in zip(means, gradients, strict=True)])
         return flat[-1] == 0
