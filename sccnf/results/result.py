@@ -117,6 +117,7 @@ class Result:
         self._store.remove([*self._names, *self._origin.guides])
         self._store.close()
         self._names = ()
+        current_group().wait()  # so that none uses the folder again while another is removing it
 
     def __repr__(self) -> str:
         return f"{self.table()}\n{self.tally}" if self._names else "<Result, discarded>"

@@ -137,8 +137,8 @@ class CheckpointStore:
     def close(self) -> None:
         """Remove what killed writers left, and the folder if that empties it."""
         if self.folder is not None:
-            remove_abandoned(self.folder, rf".*{re.escape(_SUFFIX)}")
-            with suppress(OSError):
+            with suppress(OSError):  # it is not empty, or another member of the process group has just removed it
+                remove_abandoned(self.folder, rf".*{re.escape(_SUFFIX)}")
                 self.folder.rmdir()
 
     def clear(self) -> None:

@@ -308,7 +308,8 @@ def test_a_process_group_answers_each_shard_once_and_a_killed_member_loses_none(
     os.kill(held_process(), signal.SIGKILL)
     assert process.wait() != 0 and not Path("out.csv").exists() and answered() == [0, 1, 2, 3, 4, 5, 6]
     process = launch(INFER, torchrun())
-    assert process.communicate()[1].count("1 invalid, 399 ok") == 1
+    message = process.communicate()[1]
+    assert message.count("1 invalid, 399 ok") == 1, message
     assert process.returncode == 0 and answered() == [5, 7]
     assert_done()
 
