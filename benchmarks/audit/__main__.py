@@ -1,0 +1,63 @@
+"""Answer generated models with default settings, and hold every `ok` row against its exact posterior."""
+
+import argparse
+import time
+from pathlib import Path
+
+import pandas as pd
+import torch
+
+import sccnf
+from benchmarks.audit import generator, scoring, truth
+from benchmarks.audit.problem import Problem
+
+
+def print_bad_rows(problem: Problem, summary: pd.DataFrame, score: scoring.Score, most: int) -> None:
+    print(f"\n{problem.text}")
+    for _, cell in score.wrong.head(most).iterrows():
+        how = ", ".join(f"{name} {summary[name][cell['row']]}" for name in ("method", "ess", "k_hat"))
+        print(f"  {scoring.describe_cell(cell)}; {how}\n    y = {problem.y[cell['row']].tolist()}")
+    for row in score.withheld.index[:most]:
+        print(f"  row {row}: {summary['verdict'][row]}: {summary['reason'][row]}\n    y = {problem.y[row].tolist()}")
+    print()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.audit", description=__doc__)
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--models", type=int, default=300)
+    parser.add_argument("--rows", type=int, default=600, help="of a model whose truth is cheap; others get fewer")
+    parser.add_argument("--only", type=int, nargs="+", metavar="SEED", help="these models; keep --rows as it was")
+    parser.add_argument("--verbose", action="store_true", help="print each model, and its bad rows with their data")
+    parser.add_argument("--examples", type=int, default=10, help="wrong rows, and withheld ones, that --verbose prints")
+    parser.add_argument("--cache", type=Path, default=Path("out/audit"), help="the folder for the truths")
+    parser.add_argument("--threads", type=int, default=1)
+    options = parser.parse_args()
+    if min(options.models, options.rows, options.threads) < 1 or min(options.only or [options.first_seed]) < 0:
+        parser.error("--models, --rows and --threads must be positive, and seeds must not be negative")
+    torch.set_num_threads(options.threads)
+    print(f"sccnf from {Path(sccnf.__file__).parent}, generator {generator.VERSION}", flush=True)
+
+    scores = []
+    truth_seconds = sccnf_seconds = 0.0
+    for seed in options.only or range(options.first_seed, options.first_seed + options.models):
+        started = time.process_time()
+        problem = generator.generate(seed, options.rows)
+        exact = truth.cached(problem, truth.Settings(), options.cache, generator.VERSION)
+        truth_seconds += time.process_time() - started
+        summary, seconds = scoring.answer(problem)
+        sccnf_seconds += seconds
+        score = scoring.judge(summary, exact)
+        scores.append(score)
+        if options.verbose or len(score.wrong) or len(score.withheld):
+            print(f"seed {seed}, {problem.kind}, {seconds:.1f} s: {scoring.describe(score)}", flush=True)
+        if options.verbose:
+            print_bad_rows(problem, summary, score, options.examples)
+
+    figures = scoring.totals(scores) | {"CPU seconds": f"{sccnf_seconds:.1f} in sccnf, {truth_seconds:.1f} for truths"}
+    for label, figure in figures.items():
+        print(f"{label:>32}: {figure}")
+
+
+if __name__ == "__main__":
+    main()
