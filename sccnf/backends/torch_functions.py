@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sccnf.compiler.frontend.primitives import PRIMITIVES
 
+_LINEAR = ("add", "subtract", "negative")
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15 - 2**64
 _MULTIPLIERS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
 
@@ -64,7 +65,33 @@ def call_scalar(name: str, operands: Sequence[Tensor]) -> Tensor:
         return torch.where(operands[0].bool(), operands[1].double(), operands[2].double())
     if name.startswith("logical_"):
         return _SCALAR_FUNCTIONS[name](*operands)
-    return _SCALAR_FUNCTIONS[name](*(x.double() for x in operands))
+    function, numbers = _SCALAR_FUNCTIONS[name], [x.double() for x in operands]
+    if name in _LINEAR or not torch.is_grad_enabled() or not any(x.requires_grad for x in numbers):
+        return function(*numbers)
+    return _without_stray_nan(function, numbers)
+
+
+def _without_stray_nan(function: Callable[..., Tensor], operands: Sequence[Tensor]) -> Tensor:
+    """A term that the result does not use, as on the other side of a `where`, adds 0 to autograd's gradient.
+
+    Torch would multiply that 0 by the term's own derivative, which may be infinite or NaN.
+    """
+    shape = torch.broadcast_shapes(*(x.shape for x in operands))
+    views, is_unused = [x.expand(shape) for x in operands], list[Tensor]()
+
+    def note(gradient: Tensor | None) -> None:
+        is_unused[:] = [] if gradient is None else [gradient == 0]
+
+    def mend(gradient: Tensor | None) -> Tensor | None:
+        return None if gradient is None else gradient.masked_fill(is_unused[0] & gradient.isnan(), 0)
+
+    result = function(*views)
+    if result.requires_grad:
+        result.register_hook(note)
+        for view in views:
+            if view.requires_grad:
+                view.register_hook(mend)
+    return result
 
 
 def _matmul(left: Tensor, right: Tensor) -> Tensor:

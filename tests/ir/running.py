@@ -3,8 +3,11 @@
 import numpy as np
 import torch
 
+import sccnf
 from sccnf.backends.interpreter import Interpreter
 from sccnf.backends.native.kernel import Kernel
+from sccnf.backends.runtime import Runtime
+from sccnf.compiler.frontend.program import ShapeSignature
 from sccnf.compiler.ir.matrices import Library, Loops
 from sccnf.compiler.ir.routine import trace
 
@@ -18,3 +21,8 @@ def run(function, inputs, backend):
     tensors = {key: torch.tensor(np.reshape(x, (len(x), -1)).T.astype(float))[..., None] for key, x in inputs.items()}
     found = executor(routine, torch.device("cpu"))(tensors, {})
     return {key: x[..., 0].T.numpy().reshape(-1, *routine.outputs[key].shape) for key, x in found.items()}
+
+
+def instance_of(source, backend="auto", constants=None, device="cpu", **sizes):
+    compilation = sccnf.compile_source(source, constants)._compilation
+    return Runtime(compilation, torch.device(device), backend=backend).at(ShapeSignature(tuple(sizes.items())))
