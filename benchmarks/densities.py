@@ -28,7 +28,9 @@ MODELS = ("diffusion_mri", "dose_response", "pharmacokinetics", "psychometric", 
 SETS, DRAWS = 256, 256
 _SPREAD = 0.1  # of the points, in unconstrained space
 _JAX_DRAWS = (4, 32, DRAWS)  # for each call; the fastest counts, since smaller batches stay in the cache
-_XLA_FLAGS = "--xla_cpu_multi_thread_eigen=false --xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=1000000"
+_XLA_FLAGS = (
+    "--xla_cpu_multi_thread_eigen=false --xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=1000000"
+)
 _SECONDS = 0.4
 
 

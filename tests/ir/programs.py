@@ -114,7 +114,10 @@ def random_program(seed):
     for template in share_of(VECTORS):
         names.append(f"sum(sin({define('~', template)}))")
     total = " + ".join(filled(template, names) for template in share_of(FUNCTIONS))
-    lines += [f"report total = {total}", f"observe w ~ Normal(total + {' + '.join(map('arctan({})'.format, names))}, 3)"]
+    lines += [
+        f"report total = {total}",
+        f"observe w ~ Normal(total + {' + '.join(map('arctan({})'.format, names))}, 3)",
+    ]
     vectors = ["x"]
     for number, template in enumerate(share_of(CONSTRUCTS)):
         lines.append(filled(template.replace("#", str(number)), names))

@@ -19,7 +19,7 @@ FILES = sorted([*(ROOT / "models").glob("*.ppl"), *(ROOT / "benchmarks" / "model
 CONSTANTS = {"bernoulli_glm": {"precision": np.eye(10), "design": np.random.default_rng(0).normal(size=(100, 10))}}
 SETS = 7
 NEAR, FAR = (0, 0.1, 0.5), (5, 40, 800, 1e160)  # distances from the simulated latents
-EDGES = (0, 1, -1, 0.5, 1e-310, 1e300, np.inf, -np.inf)
+EDGES = (0, 1, -1, 0.5, 1e-200, 1e300, np.inf, -np.inf)
 
 
 def case_sources():

@@ -24,7 +24,9 @@ def assert_derivatives(function, points, backend, step=1e-3, tolerance=1e-7):
     directions = rng.normal(size=(len(points), 2, *points.shape[1:]))
     shifts = np.array([sign * k for k in _STENCIL for sign in (1, -1)])
     shifted = points[:, None] + step * np.multiply.outer(shifts, directions)
-    values = run(lambda a, algebra: {"y": function(a["x"], algebra)}, {"x": shifted.reshape(-1, *points.shape[1:])}, backend)
+    values = run(
+        lambda a, algebra: {"y": function(a["x"], algebra)}, {"x": shifted.reshape(-1, *points.shape[1:])}, backend
+    )
     y = values["y"].reshape(*shifted.shape[:3], *values["y"].shape[1:])
     expected = sum(weight * (y[2 * k] - y[2 * k + 1]) for k, weight in enumerate(_STENCIL.values())) / step
     weights = rng.normal(size=expected[:, 0].shape)

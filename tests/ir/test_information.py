@@ -42,7 +42,10 @@ def information_of(instance, u, data):
         ("Poisson(exp(X @ b))", np.exp),
         ("Bernoulli(logits=X @ b)", lambda eta: special.expit(eta) * special.expit(-eta)),
         ("Binomial(7, expit(X @ b))", lambda eta: 7 * special.expit(eta) * special.expit(-eta)),
-        ("Categorical(logits=stack([0 * X[:, 0], X @ b], axis=1))", lambda eta: special.expit(eta) * special.expit(-eta)),
+        (
+            "Categorical(logits=stack([0 * X[:, 0], X @ b], axis=1))",
+            lambda eta: special.expit(eta) * special.expit(-eta),
+        ),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )

@@ -90,7 +90,9 @@ def test_a_data_set_gets_the_values_of_its_own_grouping(name, backend):
     own, bound, truth = pair.own, pair.bound, pair.simulation
     assert own.density.labelling is None and (bound.density.labelling is not None or name in OTHERS)
     torch.testing.assert_close(bound.log_joint(pair.u, pair.data), own.log_joint(truth.u, truth.data))
-    torch.testing.assert_close(bound.results(pair.u, pair.data, pair.seeds), own.results(truth.u, truth.data, pair.seeds))
+    torch.testing.assert_close(
+        bound.results(pair.u, pair.data, pair.seeds), own.results(truth.u, truth.data, pair.seeds)
+    )
     u = pair.declared.flatten().numpy()
     for found, expected in zip(information_of(bound, u, pair.data), information_of(own, u, truth.data), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-10)

@@ -65,7 +65,13 @@ def draws_of(name, *parameters):
 def test_logarithms_of_gamma_draws(shape):
     def cdf(y):
         if shape < 1:  # the draws themselves underflow
-            return np.array([float(mpmath.gammainc(shape, 0, mpmath.exp(max(x, -1e3)), regularized=True)) * np.exp(shape * min(x + 1e3, 0)) for x in y])
+            return np.array(
+                [
+                    float(mpmath.gammainc(shape, 0, mpmath.exp(max(x, -1e3)), regularized=True))
+                    * np.exp(shape * min(x + 1e3, 0))
+                    for x in y
+                ]
+            )
         return special.gammainc(shape, np.exp(y))
 
     assert_distributed(draws_of("log_gamma", shape), cdf)
