@@ -26,7 +26,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.audit", description=__doc__)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--models", type=int, default=300)
-    parser.add_argument("--rows", type=int, default=600, help="of a model whose truth is cheap; others get fewer")
+    parser.add_argument("--rows", type=int, default=750, help="of a model whose truth is cheap; others get fewer")
     parser.add_argument("--only", type=int, nargs="+", metavar="SEED", help="these models; keep --rows as it was")
     parser.add_argument("--verbose", action="store_true", help="print each model, and its bad rows with their data")
     parser.add_argument("--examples", type=int, default=10, help="wrong rows, and withheld ones, that --verbose prints")

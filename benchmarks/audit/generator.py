@@ -11,7 +11,7 @@ from benchmarks.audit.problem import Problem
 from benchmarks.audit.quadrature import Array
 from benchmarks.audit.regression import Regression
 
-VERSION = 1  # raise it with any change to a density, the quadrature or the bands: it names the cached truths
+VERSION = 2  # raise it with any change to a density, the quadrature or the bands: it names the cached truths
 T = TypeVar("T")
 
 # The latents of each structure, how often it is drawn, and its share of the rows: less where the truth is dear.
@@ -22,11 +22,11 @@ STRUCTURES = (
     ("x k", 0.07, 1.0),
     ("x a b", 0.08, 0.5),
     ("x a k", 0.03, 0.5),
-    ("x sigma", 0.09, 0.1),
-    ("x z", 0.12, 0.08),
-    ("x a sigma", 0.04, 0.06),
-    ("x b sigma", 0.02, 0.06),
-    ("x z k", 0.02, 0.03),
+    ("x sigma", 0.09, 0.06),
+    ("x z", 0.12, 0.06),
+    ("x a sigma", 0.04, 0.03),
+    ("x b sigma", 0.02, 0.03),
+    ("x z k", 0.02, 0.02),
     ("hierarchy", 0.04, 0.04),
     ("chain", 0.03, 0.02),
 )

@@ -1,7 +1,6 @@
 """Answer a problem with sccnf's default settings, and hold each `ok` row against its truth."""
 
 import re
-import time
 import warnings
 from collections import Counter
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from scipy import special
 import sccnf
 from benchmarks.audit.problem import Problem
 from benchmarks.audit.truth import QUANTILES
+from benchmarks.common import cpu_time
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Score:
 
 def answer(problem: Problem) -> tuple[pd.DataFrame, float]:
     """The summary, and the CPU seconds that it took. A refusal or a crash withholds every row."""
-    started = time.process_time()
+    started = cpu_time()
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", sccnf.SccnfWarning)
@@ -43,7 +43,7 @@ def answer(problem: Problem) -> tuple[pd.DataFrame, float]:
     except Exception as error:
         reason = f"{type(error).__name__}: {error}"
         summary = pd.DataFrame({"verdict": "failed", "reason": reason, "method": ""}, index=range(len(problem.y)))
-    return summary.reset_index(drop=True), time.process_time() - started
+    return summary.reset_index(drop=True), cpu_time() - started
 
 
 def judge_column(summary: pd.DataFrame, truth: pd.DataFrame, column: str) -> pd.DataFrame:
@@ -107,7 +107,7 @@ def describe(score: Score) -> str:
 def totals(scores: list[Score]) -> dict[str, str]:
     """The figures of a whole audit, by their labels."""
     rows = pd.concat([score.rows for score in scores])
-    cells = pd.concat([score.cells for score in scores])
+    cells = pd.concat([score.cells.assign(model=index) for index, score in enumerate(scores)], ignore_index=True)
     answered = rows[rows["verdict"] == "ok"]
     wrong = [len(score.wrong) for score in scores]
 
@@ -116,6 +116,8 @@ def totals(scores: list[Score]) -> dict[str, str]:
 
     # With a rare, far mode or a heavy tail, even an exact sampler's sd is mostly too low and now and then far too high.
     sds = cells.loc[(cells["statistic"] == "sd") & (cells["kurtosis"] < 20), "error"]
+    is_heavy = (cells["statistic"] == "sd") & (cells["kurtosis"] >= 20)
+    plainly_wrong = cells[(cells["excess"] > 0) & ~is_heavy].drop_duplicates(["model", "row"])
     methods = answered["method"].value_counts(normalize=True)
     return {
         "models": str(len(scores)),
@@ -123,6 +125,7 @@ def totals(scores: list[Score]) -> dict[str, str]:
         "answered": f"{len(answered) / max(len(rows), 1):.3%}",
         "wrong under ok": f"{sum(wrong):,}, in {np.count_nonzero(wrong)} models",
         "wrong by chance": f"{answered['by_chance'].sum():,}, with 400 independent exact draws for each row",
+        "wrong, heavy-tailed sds aside": f"{len(plainly_wrong):,}",
         "bias of sds": f"{sds.mean():+.2%} (median {sds.median():+.2%}), where the kurtosis is under 20",
         "rms error of means, in sds": root_mean_square(cells.loc[cells["statistic"] == "mean", "error"]),
         "rms relative error of those sds": root_mean_square(sds),

@@ -10,7 +10,7 @@ A band is about five Monte Carlo errors of 400 independent draws:
 | `q5`, `q50`, `q95` | between the exact quantiles at 0.8 and 10.5%, 37.5 and 62.5%, 89.5 and 99.2% |
 
 A discrete latent's mean and sd may also be off by what five stray draws would do. Where the variance does not exist,
-the mean and the top of the sd's band are not judged.
+only the quantiles are judged.
 """
 
 import hashlib
@@ -57,6 +57,7 @@ def bands(marginal: Marginal, span: float) -> dict[str, Band]:
     strays = 5 / DRAWS
     reach = np.maximum(0.25 * sd, strays * span)
     least = 0.75 * points[:, tail:-tail].std(1) - np.sqrt(strays) * span
+    least[np.isnan(sd)] = np.nan
     rise = np.maximum(0.25, 5 * np.sqrt(np.maximum(marginal.kurtosis - 1, 0) / (4 * DRAWS)))
     found = {"mean": (mean, mean - reach, mean + reach), "sd": (sd, least, sd * (1 + rise) + np.sqrt(strays) * span)}
     margin = 1 / points.shape[1]  # so that a band which ends in a gap between modes takes in the gap

@@ -110,8 +110,8 @@ def test_a_discrete_latent_and_an_unknown_scale_against_a_dense_grid():
 
 def test_a_variance_that_does_not_exist_is_not_judged():
     row = solve(Regression(TERMS["tanh"], {"x": real_prior("Cauchy", 0.0, 1.0, Units())}, T, noise=0.3), [1.0] * 3)
-    assert row[["exact x.mean", "high x.sd"]].isna().all()
-    assert row[["low x.sd", "exact x.q95"]].notna().all()
+    assert row[["exact x.mean", "low x.sd", "high x.sd"]].isna().all()
+    assert row[["low x.q5", "exact x.q95"]].notna().all()
 
 
 def test_a_chain_given_its_scale_is_the_kalman_filter():
