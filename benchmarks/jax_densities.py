@@ -141,7 +141,7 @@ def _solve(slope: Callable[[Array], Array], start: Array, times: Array) -> Array
 DENSITIES = {x.__name__: x for x in (diffusion_mri, dose_response, pharmacokinetics, psychometric, q_learning, sir)}
 
 
-def batched(name: str, with_gradient: bool) -> Callable[[Array, Data], Array]:
+def batched(name: str, with_gradient: bool) -> Any:
     """The compiled function of latents shaped (latents, draws, sets), and arrays that end in the axis of sets."""
     function = DENSITIES[name]
 

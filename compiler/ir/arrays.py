@@ -297,6 +297,8 @@ def apply(name: str, *operands: Operand) -> Array:
     simpler = _simplified(name, arrays) if values else None
     if simpler is not None and (simpler.shape == shape or simpler.size < size or not isinstance(simpler, Op)):
         return simpler.broadcast_to(shape)
+    if name == "times" and (cheaper := _cheaper_product(*arrays)) is not None:
+        return cheaper
     result = Op(name, tuple(x.stored() if x.size < size else x for x in arrays), shape)
     return result if result.depth < _DEEPEST_FORMULA else result.stored()
 
@@ -323,6 +325,16 @@ def _simplified(name: str, operands: Sequence[Array]) -> Array | None:
         return lift(known[0] * known[1])
     if name == "stop_gradient":
         return operands[0]
+    return None
+
+
+def _cheaper_product(a: Array, b: Array) -> Array | None:
+    """`times` without its tests for 0, where one factor is a condition or an ordinary number."""
+    for own, other in ((a, b), (b, a)):
+        if isinstance(own, Const) and own.only_value is not None and math.isfinite(own.only_value):
+            return own * other
+        if is_condition(own):
+            return apply("where", own, other, 0)
     return None
 
 

@@ -6,7 +6,7 @@ from functools import partial, reduce
 
 import numpy as np
 
-from sccnf.compiler.ir.arrays import Array, Const, Operand, Read, apply, lift, zeros
+from sccnf.compiler.ir.arrays import Array, Const, Op, Operand, Read, apply, is_condition, lift, zeros
 
 _FEW_CANDIDATES = 3  # up to here, testing each is faster than looking one up
 
@@ -124,7 +124,16 @@ def amax(x: Array) -> Array:
 
 
 def any_of(conditions: Array, axis: int | tuple[int, ...] = -1) -> Array:
+    if axis in (-1, (-1,)) and 0 < conditions.shape[-1] <= _FEW_CANDIDATES and is_condition(conditions):
+        return reduce(Array.__or__, [_element(conditions, k, conditions.shape) for k in range(conditions.shape[-1])])
     return conditions.sum(axis) > 0
+
+
+def _element(x: Array, k: int, shape: tuple[int, ...]) -> Array:
+    """``x[..., k]`` after broadcasting. A condition stays a formula, and so needs no loop of its own."""
+    if isinstance(x, Op) and is_condition(x):
+        return apply(x.name, *(_element(operand, k, shape) for operand in x.operands))
+    return x.broadcast_to(shape)[..., k]
 
 
 def all_of(conditions: Array, axis: int | tuple[int, ...] = -1) -> Array:

@@ -82,7 +82,9 @@ def solve(
 
     state = [going, *carried[:-1], begins, carried[-1]]
     fixed = [goals, end, bound, start[:, None], *(x[:, None] for x in extras)]
-    _, step, taken, peak, gave_up, t, y = repeat(advance, state, fixed, smooth=2, items=(solves, count))
+    _, step, taken, peak, gave_up, t, y = repeat(
+        advance, state, fixed, smooth=2, items=(solves, count), may_unroll=True
+    )
     y = where(t.equals(goals)[..., None], y, math.nan).stored()
     for before, first, after in zip(carried, firsts, (step, taken, peak, gave_up, y), strict=True):
         before[:, :1].add(first)

@@ -17,7 +17,8 @@ class Repeat:
     """For each item, apply ``update`` to the state for as long as its first array is not 0.
 
     Every array has the items along its first axis. Derivatives pass through the last ``smooth`` arrays of the
-    state; the others only steer the loop.
+    state; the others only steer the loop. If it ``may_unroll``, a round's arrays are small and their sizes do not
+    follow the data's, so that a back end gains by writing out every element.
     """
 
     state: list[Read]
@@ -25,6 +26,7 @@ class Repeat:
     update: Update
     smooth: int
     results: list[Read]
+    may_unroll: bool
 
     def reads(self) -> list[Read]:
         return [*self.state, *self.fixed]
@@ -34,7 +36,12 @@ class Repeat:
 
 
 def repeat(
-    update: Update, state: Sequence[Operand], fixed: Sequence[Operand] = (), smooth: int = 0, items: Shape = ()
+    update: Update,
+    state: Sequence[Operand],
+    fixed: Sequence[Operand] = (),
+    smooth: int = 0,
+    items: Shape = (),
+    may_unroll: bool = False,
 ) -> list[Array]:
     """The final state of a ``Repeat``. All arrays start with axes that broadcast to ``items``, or are numbers.
 
@@ -48,7 +55,7 @@ def repeat(
         return x.rearranged(lambda cells: np.broadcast_to(cells, items + own).reshape(count, *own))
 
     initial = [by_item(x) for x in state]
-    step = Repeat(initial, [by_item(x) for x in fixed], update, smooth, [zeros(x.shape) for x in initial])
+    step = Repeat(initial, [by_item(x) for x in fixed], update, smooth, [zeros(x.shape) for x in initial], may_unroll)
     if count:
         for result in step.results:
             result.buffer.writers.append(step)

@@ -55,6 +55,7 @@ class CallBlock:
     operands: list[Access]
     results: list[Access]
     body: "Routine | None" = None
+    may_unroll: bool = False
 
 
 Block = LoopBlock | CallBlock
@@ -166,7 +167,7 @@ def _block(step: Step, order: Ints | None, summed: set[Buffer]) -> Block:
     if isinstance(step, Call):
         return CallBlock(item_count(step), step.name, operands, results)
     assert isinstance(step, Repeat)
-    return CallBlock(item_count(step), "repeat", operands, results, _body(step))
+    return CallBlock(item_count(step), "repeat", operands, results, _body(step), step.may_unroll)
 
 
 def _body(step: Repeat) -> Routine:

@@ -59,12 +59,14 @@ def define_formula(module: Module, name: str, formula: Formula, prefix: str = ""
         result = Variable(function.constant(FLAG, 0))
         with function.loop(0, count) as item:
             writer.row = table.at(item * writer.columns, "i32")
-            for line in formula:
+            for k, line in enumerate(formula):
                 if line.name in ("set", "add_to"):
                     writer.write(line)
                 elif line.name in (ANY, NONE):
                     is_set = in_any_lane(writer.flag(line.operands[0]))
                     result.set(is_set if line.name == ANY else ~is_set)
+                elif line.operands and not writer.may_skip:  # in order, since a long formula is too deep to recurse
+                    writer.value(k)
         function.finish(result.get())
 
 
@@ -79,13 +81,9 @@ class _Writer:
         accesses = 1 + max(line.slot for line in formula if line.name in _ACCESSES)
         self._column_of = {slot: accesses + k for k, slot in enumerate(tabulated_slots(formula))}
         self.columns = accesses + len(self._column_of)
-        self._values = {
-            k: function.load(_NUMBER, self._constants.at(line.slot, "double")).wide()
-            for k, line in enumerate(formula)
-            if line.name == "number"
-        }
+        self._values: dict[int, Value] = {}
         # With several results, a term that one of them skips is usually needed by another.
-        self._may_skip = sum(line.name in ("set", "add_to") for line in formula) == 1
+        self.may_skip = sum(line.name in ("set", "add_to") for line in formula) == 1
 
     def write(self, line: Instruction) -> None:
         value, address = self.number(line.operands[0]), self._address(line.slot, line.operands[1:])
@@ -94,13 +92,13 @@ class _Writer:
         self._function.store(value, address)
 
     def number(self, k: int) -> Value:
-        return self._value(k).to("double")
+        return self.value(k).to("double")
 
     def flag(self, k: int) -> Value:
-        value = self._value(k)
+        value = self.value(k)
         return value if value.type.kind == "i1" else value.differs(0)
 
-    def _value(self, k: int) -> Value:
+    def value(self, k: int) -> Value:
         if k not in self._values:
             self._values[k] = self._compute(self._formula[k])
         return self._values[k]
@@ -108,8 +106,8 @@ class _Writer:
     def _compute(self, line: Instruction) -> Value:
         if line.name == "read":
             return self._function.load(DOUBLES, self._address(line.slot, line.operands))
-        if line.name == "table":
-            place = self._entry(self._column_of[line.slot])
+        if line.name in ("number", "table"):
+            place = line.slot if line.name == "number" else self._entry(self._column_of[line.slot])
             return self._function.load(_NUMBER, self._constants.at(place, "double")).wide()
         if line.name in _LOGIC:
             return _LOGIC[line.name](*map(self.flag, line.operands))
@@ -126,7 +124,7 @@ class _Writer:
 
     def _only_where(self, is_needed: Value, k: int) -> Value:
         """A costly term is skipped when no lane needs it, as a tail probability is where nothing is censored."""
-        if not self._may_skip or not self._is_costly(k, set()):
+        if not self.may_skip or not self._is_costly(k, set()):
             return self.number(k)
         found, known = Variable(self._function.constant(DOUBLES, 0)), dict(self._values)
         with self._function.only_if(is_needed):

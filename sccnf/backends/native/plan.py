@@ -1,13 +1,15 @@
 """A routine laid out for native code: a place for each buffer, and a list of calls with their index tables."""
 
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 import numpy as np
 
 from sccnf.backends.native.loops import ANY, NONE, tabulated_slots
+from sccnf.backends.native.unroll import unrolled_round
 from sccnf.compiler.frontend.program import Floats, Ints
 from sccnf.compiler.ir.arrays import Buffer, Read
-from sccnf.compiler.ir.routine import Access, CallBlock, Formula, Instruction, LoopBlock, Routine, Run
+from sccnf.compiler.ir.routine import Access, Block, CallBlock, Formula, Instruction, LoopBlock, Routine, Run
 
 #: A call is its formula's number, where its table starts, its rows, where its constants start, and how many calls
 #: to move on if the function returns true.
@@ -40,28 +42,32 @@ class Plan:
         self._tables: list[Ints] = []
         self._constants: list[Floats] = [np.zeros(1)]
         self._table_size, self._constant_count = 0, 1
-        setup, each_draw = self._routine(routine)
+        self._allocate(routine.buffers)
+        setup, each_draw = (self._stage(routine, is_varying) for is_varying in (False, True))
         self.setup_calls, self.calls = len(setup), np.concatenate([setup, each_draw])
         outputs = self._flat(routine.outputs.values())
         self.outputs = (self._add_table(outputs), len(outputs))
         self.table = np.concatenate(self._tables).astype(np.int32)
         self.constants = np.concatenate(self._constants)
 
-    def _routine(self, routine: Routine) -> tuple[Ints, Ints]:
-        for buffer in routine.buffers:
+    def _allocate(self, buffers: Iterable[Buffer]) -> None:
+        for buffer in buffers:
             self._starts[buffer] = self.cells
             self.cells += buffer.size
-        stages = []
-        for runs, is_varying in ((routine.setup, False), (routine.runs, True)):
-            summed = [x for x in routine.buffers if x in routine.summed and (x in routine.varying) == is_varying]
-            cells = np.concatenate([_NO_CELLS, *(self._places(x, np.arange(x.size)) for x in summed)])
-            stages.append(np.concatenate([self._call(_CLEAR, [cells]), self._runs(runs)]))
-        return stages[0], stages[1]
+
+    def _stage(self, routine: Routine, is_varying: bool) -> Ints:
+        """The calls of the setup, or of the rest."""
+        summed = [x for x in routine.buffers if x in routine.summed and (x in routine.varying) == is_varying]
+        cells = np.concatenate([_NO_CELLS, *(self._places(x, np.arange(x.size)) for x in summed)])
+        return np.concatenate([self._call(_CLEAR, [cells]), self._runs(routine.runs if is_varying else routine.setup)])
 
     def _runs(self, runs: Sequence[Run]) -> Ints:
-        templates: dict[object, Ints] = {}
+        """A function takes its items in order, so consecutive waves of one block need only one call."""
+        templates: dict[Block, Ints] = {}
         calls = [np.zeros((0, CALL_FIELDS), np.int64)]
-        for block, start, stop, _ in runs:
+        for block, group in groupby(runs, lambda run: run.block):
+            waves = list(group)
+            start, stop = waves[0].start, waves[-1].stop
             if block not in templates:
                 templates[block] = self._loop(block) if isinstance(block, LoopBlock) else self._repeat(block)
             template = templates[block]
@@ -88,14 +94,11 @@ class Plan:
         """The calls of each item: copy its operands in, run the body while any lane goes on, and copy the state out."""
         body = block.body
         assert body is not None, "native code has no library of matrix functions"
-        setup, each_round = self._routine(body)
-        state, new = self._flat(body.inputs.values()), self._flat(body.outputs.values())
-        changed = np.flatnonzero(state != new)[::-1]  # the flag is the first cell, and must change last
-        update = self._call(_COPY_WHERE, [np.full(len(changed), state[0]), new[changed], state[changed]])
-        length = len(each_round) + len(update)
-        skip = self._call((_READ, Instruction(NONE, (0,))), [state[:1]], len(setup) + length + 2)
-        again = self._call((_READ, Instruction(ANY, (0,))), [state[:1]], -length)
-        shared = np.concatenate([skip, setup, each_round, update, again])
+        self._allocate(body.buffers)
+        setup, state = self._stage(body, is_varying=False), self._flat(body.inputs.values())
+        rounds = self._rounds(body, block.may_unroll)
+        skip = self._call((_READ, Instruction(NONE, (0,))), [state[:1]], 1 + len(setup) + len(rounds))
+        shared = np.concatenate([skip, setup, rounds])
 
         def by_item(accesses: Sequence[Access]) -> Ints:
             return np.hstack([self._places(x.buffer, x.cells).reshape(block.count, -1) for x in accesses])
@@ -109,6 +112,18 @@ class Plan:
         inputs = np.concatenate([state, self._flat(body.fixed_inputs.values())])
         parts = [copies(by_item(block.operands), inputs), np.tile(shared, (block.count, 1, 1))]
         return np.concatenate([*parts, copies(state, by_item(block.results))], 1)
+
+    def _rounds(self, body: Routine, may_unroll: bool) -> Ints:
+        """The calls of a round, of which the last goes back to the first while any lane goes on."""
+        whole = unrolled_round(body) if may_unroll else None
+        if whole is not None:
+            formula, table, _, constants = self._loop(whole).tolist()
+            return np.array([[formula, table, 1, constants, 0]])
+        state, new = self._flat(body.inputs.values()), self._flat(body.outputs.values())
+        changed = np.flatnonzero(state != new)[::-1]  # the flag is the first cell, and must change last
+        update = self._call(_COPY_WHERE, [np.full(len(changed), state[0]), new[changed], state[changed]])
+        calls = np.concatenate([self._stage(body, is_varying=True), update])
+        return np.concatenate([calls, self._call((_READ, Instruction(ANY, (0,))), [state[:1]], -len(calls))])
 
     def _call(self, formula: Formula, columns: Sequence[Ints], jump: int = 0) -> Ints:
         """A call whose only constant is 0, or none if it has no rows."""
