@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from sccnf.backends.native.emit import DOUBLES, FLAG, I32, I64, POINTER, Function, Module, Value, Variable, where
+from sccnf.backends.native.loops import cell_at
 from sccnf.backends.native.plan import CALL_FIELDS
 
 NAME = "drive"
@@ -37,7 +38,7 @@ def define_driver(module: Module, formulas: Sequence[str] = ()) -> None:
         def load(source: Value, row_length: Value, start: Value, rows: Value, first_cell: Value, mask: Value) -> None:
             with function.loop(0, rows) as row:
                 values = function.load(DOUBLES, source.at(row * row_length + start, "double"), mask, math.nan)
-                function.store(values, scratch.at((first_cell + row) * target.block, "double"))
+                function.store(values, cell_at(scratch, first_cell + row))
 
         run = _runner(function, given, scratch, formulas)
         zero = function.constant(I64, 0)
@@ -51,7 +52,7 @@ def define_driver(module: Module, formulas: Sequence[str] = ()) -> None:
                 run(given["setup_calls"], given["all_calls"])
                 with function.loop(0, given["output_cells"]) as row:
                     place = function.load(I32, given["table"].at(given["output_table"] + row, "i32"))
-                    values = function.load(DOUBLES, scratch.at(place, "double"))
+                    values = function.load(DOUBLES, cell_at(scratch, place))
                     function.store(values, given["outputs"].at(row * points + start, "double"), is_point)
         function.finish()
 

@@ -20,7 +20,9 @@ from sccnf.backends.native.unroll import round_length
 from sccnf.compiler.ir.matrices import TooLargeForLoops
 from sccnf.compiler.ir.routine import CallBlock, Formula, Routine
 
-_MOST_SCRATCH = 1 << 27  # doubles for one block of points; also keeps every place within an int32
+_MOST_SCRATCH = 1 << 27  # doubles for one block of points; also keeps every computed index within an int32
+_KEPT_SCRATCH = 1 << 21  # doubles; more than this comes fresh from the system at each launch, which is slow
+_FEWEST_LANES = 4
 _SHORT_ROUND = 500  # operations; these mostly wait for each other, which leaves time for twice the lanes
 _GPU_SCRATCH = 1 << 28  # doubles for all blocks that run at once
 _GPU_POINTS = 1 << 17  # that keep a large GPU busy
@@ -65,51 +67,61 @@ def _solvers(routine: Routine) -> Iterator[Routine]:
 
 
 class Kernel:
-    """Has the interface of ``Interpreter``, without autograd. Several threads may call it at once."""
+    """Has the interface of ``Interpreter``, without autograd. Several threads may call it at once.
+
+    No point's result depends on how many lanes there are, or on what the other lanes hold.
+    """
 
     def __init__(self, routine: Routine, device: torch.device) -> None:
-        self._device, self._target = device, host() if device.type == "cpu" else CUDA
-        rounds = [round_length(body) for body in _solvers(routine)]
-        self._has_solver = bool(rounds) and not self._target.is_gpu
-        if self._has_solver and max(rounds) < _SHORT_ROUND:
-            self._target = replace(self._target, lanes=2 * self._target.lanes, block=2 * self._target.block)
-        plan = Plan(routine, self._target.block)
-        if plan.cells * self._target.block > _MOST_SCRATCH:
+        self._device, self._is_gpu = device, device.type != "cpu"
+        if sum(x.size for x in routine.buffers) * (CUDA.block if self._is_gpu else _FEWEST_LANES) > _MOST_SCRATCH:
             raise TooLargeForLoops
-        if self._target.is_gpu:
-            from sccnf.backends.native.cuda import Kernel as GpuKernel
-
-            self._on_gpu = GpuKernel(whole_module(list(plan.formulas), CUDA), driver.NAME, device)
-        else:
-            plan.calls[:, 0] = np.array(_addresses(list(plan.formulas), self._target), np.int64)[plan.calls[:, 0]]
+        plan = Plan(routine)
+        self._formulas, self._cells = list(plan.formulas), plan.cells
         self._tables = [torch.from_numpy(x).to(device) for x in (plan.calls, plan.table, plan.constants)]
-        self._cells, self._sizes = plan.cells, {key: x.size for key, x in routine.outputs.items()}
+        self._linked: dict[int, tuple[Tensor, Callable[..., None]]] = {}
+        self._longest_round = max(map(round_length, _solvers(routine)), default=0)
+        self._sizes = {key: x.size for key, x in routine.outputs.items()}
         fixed, inputs = (sum(x.size for x in xs.values()) for xs in (routine.fixed_inputs, routine.inputs))
         self._counts = (plan.setup_calls, len(plan.calls), plan.cells, fixed, inputs, *plan.outputs)
+        if self._is_gpu:
+            from sccnf.backends.native.cuda import Kernel as GpuKernel
+
+            self._on_gpu = GpuKernel(whole_module(self._formulas, CUDA), driver.NAME, device)
 
     def __call__(self, inputs: Mapping[Hashable, Tensor], fixed: Mapping[Hashable, Tensor]) -> dict[Hashable, Tensor]:
-        draws = max((x.shape[1] for x in inputs.values()), default=1)
-        counts = [x.shape[-1] for x in (*inputs.values(), *fixed.values())]
-        sets = max(counts) if min(counts) else 0
+        draws = _broadcast_length([x.shape[1] for x in inputs.values()])
+        sets = _broadcast_length([x.shape[-1] for x in (*inputs.values(), *fixed.values())])
         outputs = torch.empty(self._counts[-1], draws, sets, dtype=torch.float64, device=self._device)
-        by_draw = self._joined([x.expand(-1, draws, sets) for x in inputs.values()])
-        together = math.gcd(draws, self._target.block)
-        if outputs.numel() and self._has_solver and together > 1:
-            # Lanes wait for the slowest solve, and the draws of one data set take about as many steps.
-            by_set = self._joined([x[..., None].expand(-1, sets, together) for x in fixed.values()])
-            by_draw = by_draw.unflatten(1, (-1, together)).mT.contiguous()
-            self._launch([by_set, by_draw, outputs], sets * together, draws * sets)
-            outputs = outputs.view(len(outputs), -1, sets, together).mT.reshape(outputs.shape)
-        elif outputs.numel():
-            copies = self._copies(draws, sets)
-            by_set = self._joined([x[:, None].expand(-1, copies, sets) for x in fixed.values()])
-            self._launch([by_set, by_draw, outputs], copies * sets, draws * sets)
-        return dict(zip(self._sizes, outputs.split(list(self._sizes.values())), strict=True))
+        if outputs.numel():
+            block = self._block(draws * sets)
+            by_draw = self._joined([x.expand(-1, draws, sets) for x in inputs.values()])
+            together = math.gcd(draws, block)
+            if self._longest_round and together > 1:
+                # Lanes wait for the slowest solve, and the draws of one data set take about as many steps.
+                by_set = self._joined([x[..., None].expand(-1, sets, together) for x in fixed.values()])
+                by_draw = by_draw.unflatten(1, (-1, together)).mT.contiguous()
+                self._launch([by_set, by_draw, outputs], block, sets * together, draws * sets)
+                outputs = outputs.view(len(outputs), -1, sets, together).mT.reshape(outputs.shape)
+            else:
+                copies = self._copies(draws, sets, block)
+                by_set = self._joined([x[:, None].expand(-1, copies, sets) for x in fixed.values()])
+                self._launch([by_set, by_draw, outputs], block, copies * sets, draws * sets)
+        return dict(zip(self._sizes, outputs.split_with_sizes(list(self._sizes.values())), strict=True))
 
-    def _copies(self, draws: int, sets: int) -> int:
+    def _block(self, points: int) -> int:
+        """How many points run together."""
+        if self._is_gpu:
+            return CUDA.block
+        lanes = host().lanes
+        scratch = self._cells * lanes
+        if scratch > _MOST_SCRATCH // 2 or (scratch > _KEPT_SCRATCH and points < 4 * lanes):
+            return _FEWEST_LANES
+        return 2 * lanes if 0 < self._longest_round < _SHORT_ROUND and points >= 8 * lanes else lanes
+
+    def _copies(self, draws: int, sets: int, block: int) -> int:
         """How many draws of each data set run side by side. With few data sets, the lanes are filled with draws."""
-        block = self._target.block
-        if self._target.is_gpu:
+        if self._is_gpu:
             return min(draws, -(-_GPU_POINTS // sets))
         return 1 if sets >= 8 * block else min(draws, block // math.gcd(sets, block))
 
@@ -118,13 +130,24 @@ class Kernel:
             return self._tables[-1]  # it is never read
         return (parts[0] if len(parts) == 1 else torch.cat(list(parts))).contiguous()
 
-    def _launch(self, tensors: Sequence[Tensor], period: int, points: int) -> None:
-        block, blocks = self._target.block, 1
-        if self._target.is_gpu:
-            blocks = min(-(-period // block), max(1, _GPU_SCRATCH // (self._cells * block)))
+    def _launch(self, tensors: Sequence[Tensor], block: int, period: int, points: int) -> None:
+        blocks = 1
+        if self._is_gpu:
+            blocks = min(-(-period // block), max(1, _GPU_SCRATCH // max(1, self._cells * block)))
         scratch = torch.empty(blocks * self._cells * block, dtype=torch.float64, device=self._device)
-        pointers = [x.data_ptr() for x in (*self._tables, scratch, *tensors)]
-        if self._target.is_gpu:
-            self._on_gpu.launch(blocks, *pointers, *self._counts, period, points)
+        arguments = [*(x.data_ptr() for x in (*self._tables[1:], scratch, *tensors)), *self._counts, period, points]
+        if self._is_gpu:
+            self._on_gpu.launch(blocks, self._tables[0].data_ptr(), *arguments)
         else:
-            _host_driver(self._target)(*pointers, *self._counts, period, points)
+            calls, drive = self._linked.get(block) or self._link(block)
+            drive(calls.data_ptr(), *arguments)
+
+    def _link(self, lanes: int) -> tuple[Tensor, Callable[..., None]]:
+        """The calls with the addresses of their functions, and the driver, for this many lanes."""
+        target, calls = replace(host(), lanes=lanes, block=lanes), self._tables[0].numpy().copy()
+        calls[:, 0] = np.array(_addresses(self._formulas, target), np.int64)[calls[:, 0]]
+        return self._linked.setdefault(lanes, (torch.from_numpy(calls), _host_driver(target)))
+
+
+def _broadcast_length(lengths: Sequence[int]) -> int:
+    return next((length for length in lengths if length != 1), 1)

@@ -52,6 +52,11 @@ def tabulated_slots(formula: Formula) -> list[int]:
     return sorted({line.slot for line in formula if line.name == "table"})
 
 
+def cell_at(scratch: Value, cell: Value) -> Value:
+    """The address of a cell, which has a double for each point of a block."""
+    return scratch.at(cell, f"[{scratch.function.module.target.block} x double]")
+
+
 def define_formula(module: Module, name: str, formula: Formula, prefix: str = "") -> None:
     with module.define(name, PARAMETERS, FLAG, prefix) as function:
         _, table, count, _ = function.parameters
@@ -143,7 +148,7 @@ class _Writer:
         return self._function.load(I32, self.row.at(column, "i32"))
 
     def _address(self, slot: int, offset: tuple[int, ...]) -> Value:
-        address, target = self._scratch.at(self._entry(slot), "double"), self._function.module.target
+        address, target = cell_at(self._scratch, self._entry(slot)), self._function.module.target
         if not offset:
             return address
         places = self.number(offset[0]).to("i32") * target.block

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sccnf.backends.native.loops import ANY, NONE, tabulated_slots
 from sccnf.backends.native.unroll import unrolled_round
@@ -31,15 +32,15 @@ class Plan:
 
     Attributes:
         calls: Those that run once for each data set, as many as ``setup_calls``, and then those for each draw.
-        table: All index tables. A cell is given as the number of doubles before it, at ``block`` for each cell.
+        table: All index tables.
         outputs: Where in ``table`` the cells of all outputs are listed, and how many they are.
     """
 
-    def __init__(self, routine: Routine, block: int) -> None:
+    def __init__(self, routine: Routine) -> None:
         self.formulas: dict[Formula, int] = {}
-        self.cells, self._block = 0, block
+        self.cells = 0
         self._starts: dict[Buffer, int] = {}
-        self._tables: list[Ints] = []
+        self._tables: list[NDArray[np.int32]] = []
         self._constants: list[Floats] = [np.zeros(1)]
         self._table_size, self._constant_count = 0, 1
         self._allocate(routine.buffers)
@@ -47,7 +48,7 @@ class Plan:
         self.setup_calls, self.calls = len(setup), np.concatenate([setup, each_draw])
         outputs = self._flat(routine.outputs.values())
         self.outputs = (self._add_table(outputs), len(outputs))
-        self.table = np.concatenate(self._tables).astype(np.int32)
+        self.table = np.concatenate(self._tables)
         self.constants = np.concatenate(self._constants)
 
     def _allocate(self, buffers: Iterable[Buffer]) -> None:
@@ -135,12 +136,12 @@ class Plan:
         return self.formulas.setdefault(formula, len(self.formulas))
 
     def _add_table(self, entries: Ints) -> int:
-        self._tables.append(entries.reshape(-1))
+        self._tables.append(entries.reshape(-1).astype(np.int32))
         self._table_size += entries.size
         return self._table_size - entries.size
 
     def _places(self, buffer: Buffer, cells: Ints) -> Ints:
-        return (self._starts[buffer] + cells) * self._block
+        return self._starts[buffer] + cells
 
     def _flat(self, arrays: Iterable[Read]) -> Ints:
         return np.concatenate([_NO_CELLS, *(self._places(x.buffer, x.cells).reshape(-1) for x in arrays)])
