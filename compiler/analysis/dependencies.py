@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sccnf.compiler import limits
-from sccnf.compiler.analysis.tape import Call, Gather, Load, Realise, Split
+from sccnf.compiler.analysis.tape import Call, Gather, Instruction, Passes, Realise, Tape
 from sccnf.compiler.errors import CompileError, Span
 from sccnf.compiler.frontend.primitives import PRIMITIVES
-from sccnf.compiler.frontend.program import Constant
+from sccnf.compiler.frontend.program import Constant, Expr
 
 # An array of frozensets. An axis may have length 1 where its true length is more, as in broadcasting.
 Sets = NDArray[Any]
@@ -54,22 +54,37 @@ class SetMachine:
     """Runs a tape with sets in place of numbers. ``realise`` gives the sets of a site's own elements."""
 
     def __init__(self, realise: Callable[[Realise, Sequence[Sets]], Sets], span: Span) -> None:
-        self.realise, self._span, self._stored = realise, span, 0
+        self._realise, self._span, self._stored = realise, span, 0
 
-    def load(self, step: Load) -> Sets:
+    def run(self, tape: Tape) -> dict[Expr, Sets]:
+        """The sets of the tape's outputs."""
+        results: dict[int, Sets] = {}
+        for number, step, spent in tape.steps:
+            results[number] = self._step(step, [results[source] for source in step.inputs])
+            for source in spent:
+                del results[source]
+        return {expr: results[number] for expr, number in tape.outputs.items()}
+
+    def _step(self, step: Instruction, inputs: Sequence[Sets]) -> Sets:
+        match step:
+            case Call():
+                return self._call(step, inputs)
+            case Gather():
+                return self._gather(step, inputs)
+            case Realise():
+                return self._realise(step, inputs)
+            case Passes():
+                return inputs[0] if len(inputs[0]) == 1 else inputs[0][step.passes]
         return nothing(len(step.shape))
 
-    def gather(self, step: Gather, inputs: Sequence[Sets]) -> Sets:
+    def _gather(self, step: Gather, inputs: Sequence[Sets]) -> Sets:
         if all(sets.size == 1 and sets.item() is inputs[0].item() for sets in inputs):
             return inputs[0].reshape((1,) * len(step.shape))
         flat = [np.broadcast_to(x, shape).ravel() for x, shape in zip(inputs, step.input_shapes, strict=True)]
         joined = flat[0] if len(flat) == 1 else np.concatenate(flat)
         return joined.reshape(step.shape) if step.index is None else joined[step.index]
 
-    def split(self, step: Split, value: Sets) -> Sequence[Sets]:
-        return [value] * len(step.sizes) if len(value) == 1 else np.split(value, np.cumsum(step.sizes[:-1]))
-
-    def call(self, step: Call, inputs: Sequence[Sets]) -> Sets:
+    def _call(self, step: Call, inputs: Sequence[Sets]) -> Sets:
         axes, first = len(step.shape), inputs[0]
         if all(sets.size == 1 and not sets.item() for sets in inputs):
             return nothing(axes)

@@ -133,7 +133,7 @@ def build_graph(program: Program) -> Graph:
             sets = own.get(step.site, nothing(len(step.shape)))
             return reduce(union, bounds, sets if step.passes is None or len(sets) == 1 else sets[step.passes])
 
-        return tape.run(SetMachine(realise, program.span))
+        return SetMachine(realise, program.span).run(tape)
 
     traced = trace(latents), trace(data)
     latent_parents, data_parents = ({site: _by_factor(site, sets) for site in sites} for sets in traced)

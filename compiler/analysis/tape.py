@@ -1,14 +1,12 @@
-"""A program as straight-line array instructions, and the loop that runs them.
+"""A program as straight-line array instructions, from which ``dependencies`` finds what each element reads.
 
-Simulation, density and the dependency graph are readings of one program. They differ in what a site
-needs before its value is known, and in the arrays that their ``Machine`` computes with. A statement runs
-once for all its passes unless it is part of a true recursion, which runs in waves of independent passes.
+A statement runs once for all its passes unless it is part of a true recursion, which runs in waves of
+independent passes.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
 
 import networkx as nx
 import numpy as np
@@ -22,7 +20,6 @@ from sccnf.compiler.frontend.program import (
     Constant,
     Elements,
     Expr,
-    Floats,
     Ints,
     Shape,
     Site,
@@ -44,7 +41,7 @@ class Instruction:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Load(Instruction):
-    value: Floats
+    """A constant."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -69,26 +66,10 @@ class Realise(Instruction):
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Split(Instruction):
-    """Cut the pass axis into pieces for ``Pick``. Slicing anew in each wave would make gradients quadratic."""
+class Passes(Instruction):
+    """The passes of one wave, out of a value that was computed for all."""
 
-    sizes: tuple[int, ...]
-
-
-@dataclass(frozen=True, eq=False, slots=True)
-class Pick(Instruction):
-    piece: int
-
-
-Value = TypeVar("Value")
-
-
-class Machine(Protocol[Value]):
-    def load(self, step: Load) -> Value: ...
-    def gather(self, step: Gather, inputs: Sequence[Value]) -> Value: ...
-    def call(self, step: Call, inputs: Sequence[Value]) -> Value: ...
-    def realise(self, step: Realise, inputs: Sequence[Value]) -> Value: ...
-    def split(self, step: Split, value: Value) -> Sequence[Value]: ...
+    passes: Ints
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -97,26 +78,6 @@ class Tape:
 
     steps: tuple[tuple[int, Instruction, tuple[int, ...]], ...]
     outputs: dict[Expr, int]
-
-    def run(self, machine: Machine[Value]) -> dict[Expr, Value]:
-        results: dict[int, Any] = {}
-        for number, step, spent in self.steps:
-            inputs = [results[source] for source in step.inputs]
-            if isinstance(step, Call):
-                results[number] = machine.call(step, inputs)
-            elif isinstance(step, Gather):
-                results[number] = machine.gather(step, inputs)
-            elif isinstance(step, Load):
-                results[number] = machine.load(step)
-            elif isinstance(step, Realise):
-                results[number] = machine.realise(step, inputs)
-            elif isinstance(step, Split):
-                results[number] = machine.split(step, inputs[0])
-            elif isinstance(step, Pick):
-                results[number] = inputs[0][step.piece]
-            for source in spent:
-                del results[source]
-        return {expr: results[number] for expr, number in self.outputs.items()}
 
 
 def record(body: Body, needs: Callable[[Site], tuple[Expr, ...]], outputs: Sequence[Expr]) -> Tape:
@@ -136,16 +97,11 @@ def record(body: Body, needs: Callable[[Site], tuple[Expr, ...]], outputs: Seque
 
 @dataclass(frozen=True, slots=True)
 class _Wave:
-    """Piece ``number`` of the ``pieces`` into which a statement's passes are cut."""
+    """Passes of one statement that do not read each other, and the instructions that their expressions have."""
 
     statement: int
-    pieces: Sequence[Ints]
-    number: int
+    passes: Ints
     results: dict[Expr, int]
-
-    @property
-    def passes(self) -> Ints:
-        return self.pieces[self.number]
 
 
 class _Recorder:
@@ -154,7 +110,6 @@ class _Recorder:
         self.needed = [needs(s) if isinstance(s, Site) else s.operands() for s in body.statements]
         self.instructions: list[Instruction] = []
         self.results: dict[Expr, int] = {}
-        self.hoisted: dict[tuple[int, Expr], int] = {}
         self.carried: dict[Expr, bool] = {}
         self.positions: dict[Elements, Ints] = {}
         # For each element of each variable: its statement and pass, then its instruction and place in it.
@@ -190,7 +145,7 @@ class _Recorder:
             order = np.argsort(depths, kind="stable")
             levels, starts = np.unique(depths[order], return_index=True)
             pieces = np.split(order, starts[1:])
-            waves += [(level, _Wave(number, pieces, k, {})) for k, level in enumerate(levels.tolist())]
+            waves += [(level, _Wave(number, x, {})) for level, x in zip(levels.tolist(), pieces, strict=True)]
         for _, wave in sorted(waves, key=lambda pair: pair[0]):
             self._run(wave.statement, wave)
 
@@ -267,19 +222,14 @@ class _Recorder:
         shape = self.instructions[everything].shape
         if shape[0] == 1:
             return everything
-        if (key := (wave.statement, expr)) not in self.hoisted:
-            ordered = self._gather(
-                [everything], np.arange(math.prod(shape)).reshape(shape)[np.concatenate(wave.pieces)]
-            )
-            self.hoisted[key] = self._add(Split((ordered,), shape, tuple(map(len, wave.pieces))))
-        return self._add(Pick((self.hoisted[key],), (len(wave.passes), *shape[1:]), wave.number))
+        return self._add(Passes((everything,), (len(wave.passes), *shape[1:]), wave.passes))
 
     def _compute(self, expr: Expr, wave: _Wave | None) -> int:
         def in_wave(index: Ints) -> Ints:
             return index if wave is None or len(index) == 1 else index[wave.passes]
 
         if isinstance(expr, Constant):
-            return self._add(Load((), expr.value.shape, expr.value))
+            return self._add(Load((), expr.value.shape))
         if isinstance(expr, Elements):
             results, index = self.places[expr.variable][:, in_wave(self._positions(expr))]
             if results.size == 1 or (results == results.flat[0]).all():

@@ -104,7 +104,10 @@ def fold(function: Callable[[Array, Array], Array], x: Array) -> Array:
         if is_odd:
             left_over.append(x[..., -1])
         x = function(x[..., :half], x[..., half : 2 * half])
-    return reduce(function, [*(x[..., k] for k in range(x.shape[-1])), *left_over])
+    result = x[..., 0]
+    for other in [*(x[..., k] for k in range(1, x.shape[-1])), *left_over]:
+        result = function(result.stored(), other)  # stored, so that every length has the same formulas
+    return result
 
 
 def scan(function: Callable[[Array, Array], Array], x: Array) -> Array:

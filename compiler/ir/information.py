@@ -20,7 +20,7 @@ from sccnf.compiler.ir.matrices import Library, Loops
 from sccnf.compiler.ir.sparse import Sparsity
 
 _MOST_PAIRS = 4_000_000  # of nodes that share a factor, each of which takes a place in an index table
-_TANGENT_ALLOWANCE = 8  # products may be this many times as many, over all colours, as in the density alone
+_TANGENT_ALLOWANCE = 32  # products may be this many times as many, over all colours, as in the density alone
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,8 @@ class Information:
         colours = np.append(self.sparsity.colours, 0)[scopes]
         pairs, which = np.unique([colours[groups, first], colours[groups, second]], axis=1, return_inverse=True)
         sums = zeros((pairs.shape[1], len(scopes)))
-        own = fn.at_offset(sums[:, None, None], labels[labelling.rows[site]][:, None])
+        in_range = fn.where((labels >= 0) & (labels < len(scopes)), labels, 0)  # an idle lane holds NaN
+        own = fn.at_offset(sums[:, None, None], in_range[labelling.rows[site]][:, None])
         own.add(by_colour[pairs[0]] * by_colour[pairs[1]])
         entries = self.sparsity.entries(scopes[groups, first], scopes[groups, second])
         precision[entries].add(weight * sums[which.ravel(), groups])

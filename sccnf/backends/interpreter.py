@@ -43,17 +43,27 @@ class Interpreter:
 
     def __call__(self, inputs: Mapping[Hashable, Tensor], fixed: Mapping[Hashable, Tensor]) -> dict[Hashable, Tensor]:
         """``inputs`` and the results are (cells, draws, sets). ``fixed`` ones are (cells, sets), and are in order."""
-        given = {self.routine.inputs[key].buffer: x for key, x in inputs.items()}
-        given |= {self.routine.fixed_inputs[key].buffer: x[:, None] for key, x in fixed.items()}
-        draws, sets = torch.broadcast_shapes(*(x.shape[1:] for x in given.values()))
-        memory = _Memory(given, self.routine, draws, sets, self.device)
-        for number, run in enumerate(self._runs):
+        given = {self.routine.fixed_inputs[key].buffer: x[:, None] for key, x in fixed.items()}
+        return self._evaluate(inputs, given, first_run=0)
+
+    def _execute(self, numbers: range, memory: "_Memory") -> None:
+        for number in numbers:
+            run = self._runs[number]
             if isinstance(run.block, LoopBlock):
                 self._loop(run.block, run, memory)
             else:
                 self._call(run.block, run, memory)
             for buffer in self._spent.get(number, ()):
                 memory.tensors.pop(buffer, None)
+
+    def _evaluate(
+        self, inputs: Mapping[Any, Tensor], known: Mapping[Buffer, Tensor], first_run: int
+    ) -> dict[Hashable, Tensor]:
+        """The outputs, given the buffers that are ``known`` before one of the runs."""
+        given = {**known, **{self.routine.inputs[key].buffer: x for key, x in inputs.items()}}
+        draws, sets = torch.broadcast_shapes(*(x.shape[1:] for x in given.values()))
+        memory = _Memory(given, self.routine, draws, sets, self.device)
+        self._execute(range(first_run, len(self._runs)), memory)
         found = {}
         for key, x in self.routine.outputs.items():
             values = memory.read(x.buffer, self._selector(key, x.cells.reshape(-1), True))
@@ -134,9 +144,7 @@ class Interpreter:
             results[0] = results[0].expand(count, *results[0].shape[1:])
         else:  # every item, draw and data set becomes a point of its own
             shape = (count, *torch.broadcast_shapes(*(x.shape[-2:] for x in operands)))
-            by_point = [
-                x.reshape(len(x), -1, *x.shape[-2:]).movedim(1, 0).expand(-1, *shape).flatten(1) for x in operands
-            ]
+            by_point = [x.unsqueeze(1).flatten(1, -3).movedim(1, 0).expand(-1, *shape).flatten(1) for x in operands]
             state = self._bodies[block].repeat(by_point[: len(block.results)], by_point[len(block.results) :])
             results = [x.view(len(x), *shape).movedim(0, 1) for x in state]
         for access, result in zip(block.results, results, strict=True):
@@ -145,17 +153,19 @@ class Interpreter:
     def repeat(self, state: list[Tensor], fixed: list[Tensor]) -> list[Tensor]:
         """Apply the routine until the state's first array is 0 at every point. Tensors are (cells, points)."""
         points = torch.arange(state[0].shape[1], device=self.device)
+        buffers = [x.buffer for x in self.routine.fixed_inputs.values()]
+        given = {buffer: x[:, None] for buffer, x in zip(buffers, fixed, strict=True)}
+        memory = _Memory(given, self.routine, 1, len(points), self.device)
+        self._execute(range(len(self.routine.setup)), memory)
+        known = memory.tensors
         finished: list[list[Tensor]] = []
         while running := int((is_running := state[0][0] != 0).sum()):
             if running <= _FEWEST_RUNNING * len(points):
                 finished.append([x[..., ~is_running] for x in (points, *state)])
-                points, state, fixed = (
-                    points[is_running],
-                    [x[:, is_running] for x in state],
-                    [x[:, is_running] for x in fixed],
-                )
+                points, *state = (x[..., is_running] for x in (points, *state))
+                known = {buffer: x if x.shape[-1] == 1 else x[..., is_running] for buffer, x in known.items()}
                 is_running = is_running[is_running]
-            new = self({k: x[:, None] for k, x in enumerate(state)}, dict(enumerate(fixed, len(state))))
+            new = self._evaluate({k: x[:, None] for k, x in enumerate(state)}, known, len(self.routine.setup))
             state = [torch.where(is_running, new[k][:, 0], old) for k, old in enumerate(state)]
         points, *state = (torch.cat(parts, -1) for parts in zip(*finished, [points, *state], strict=True))
         return [x[:, points.argsort()] for x in state] if finished else state

@@ -41,6 +41,22 @@ def _exprel(x: Tensor) -> Tensor:
     return torch.where(is_small, 1 + x / 2, torch.where(x == math.inf, x, safe.expm1() / safe))
 
 
+def _times(a: Tensor, b: Tensor) -> Tensor:
+    product = a * b
+    if product.is_cpu and not product.sum().isnan():
+        return product
+    return torch.where((a == 0) | (b == 0), 0.0, product)
+
+
+def _where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """Most conditions are guards that hold everywhere. A CPU finds that out sooner than it selects."""
+    if condition.is_cpu and not (a.requires_grad or b.requires_grad):
+        count = int(condition.count_nonzero())
+        if count in (0, condition.numel()):
+            return a if count else b
+    return torch.where(condition.bool(), a, b)
+
+
 _SCALAR_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name) for name in PRIMITIVES if hasattr(torch, name)},
     **{name: getattr(torch.special, name) for name in PRIMITIVES if hasattr(torch.special, name)},
@@ -53,7 +69,7 @@ _SCALAR_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "softplus": _softplus,
     "ndtr": lambda x: 0.5 * torch.erfc(x * -math.sqrt(0.5)),  # torch's own is 0 from -9 down
     "trigamma": lambda x: torch.special.polygamma(1, x),
-    "times": lambda a, b: torch.where((a == 0) | (b == 0), 0.0, a * b),
+    "times": _times,
     "stop_gradient": Tensor.detach,
     "uniform": uniform,
 }
@@ -62,7 +78,7 @@ _SCALAR_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 def call_scalar(name: str, operands: Sequence[Tensor]) -> Tensor:
     """Conditions stay boolean until arithmetic needs them."""
     if name == "where":
-        return torch.where(operands[0].bool(), operands[1].double(), operands[2].double())
+        return _where(operands[0], operands[1].double(), operands[2].double())
     if name.startswith("logical_"):
         return _SCALAR_FUNCTIONS[name](*operands)
     function, numbers = _SCALAR_FUNCTIONS[name], [x.double() for x in operands]
@@ -97,7 +113,11 @@ def _without_stray_nan(function: Callable[..., Tensor], operands: Sequence[Tenso
 def _matmul(left: Tensor, right: Tensor) -> Tensor:
     if left.shape[-2:] == (1, 1):  # one product for all draws and data sets
         return (left[..., 0, 0] @ right.flatten(-3)).unflatten(-1, right.shape[-3:])
-    return torch.einsum("...ikds,...kjds->...ijds", left, right)
+    if len(left) == 1 and left.shape[-2] == 1:  # one for each data set, with all else as its columns
+        columns = right.permute(4, 1, 0, 2, 3)
+        product = left[0, :, :, 0].permute(2, 0, 1).contiguous() @ columns.flatten(2).contiguous()
+        return product.unflatten(2, columns.shape[2:]).permute(2, 1, 3, 4, 0)
+    return _on_matrices(torch.matmul)(left, right)
 
 
 def _solve_lower(factor: Tensor, right: Tensor) -> Tensor:

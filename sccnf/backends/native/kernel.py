@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sccnf.backends.native import driver, jit
+from sccnf.backends.native import cuda, driver, jit
 from sccnf.backends.native.emit import Module
 from sccnf.backends.native.loops import define_formula
 from sccnf.backends.native.plan import Plan
@@ -69,11 +69,12 @@ def _solvers(routine: Routine) -> Iterator[Routine]:
 class Kernel:
     """Has the interface of ``Interpreter``, without autograd. Several threads may call it at once.
 
-    No point's result depends on how many lanes there are, or on what the other lanes hold.
+    No point's result depends on how many lanes there are, or on what the other lanes hold. A stand-in for the
+    ``gpu`` runs a GPU's code and layout on any device.
     """
 
-    def __init__(self, routine: Routine, device: torch.device) -> None:
-        self._device, self._is_gpu = device, device.type != "cpu"
+    def __init__(self, routine: Routine, device: torch.device, gpu: type[cuda.Kernel] | None = None) -> None:
+        self._device, self._is_gpu = device, device.type != "cpu" or gpu is not None
         if sum(x.size for x in routine.buffers) * (CUDA.block if self._is_gpu else _FEWEST_LANES) > _MOST_SCRATCH:
             raise TooLargeForLoops
         plan = Plan(routine)
@@ -85,9 +86,7 @@ class Kernel:
         fixed, inputs = (sum(x.size for x in xs.values()) for xs in (routine.fixed_inputs, routine.inputs))
         self._counts = (plan.setup_calls, len(plan.calls), plan.cells, fixed, inputs, *plan.outputs)
         if self._is_gpu:
-            from sccnf.backends.native.cuda import Kernel as GpuKernel
-
-            self._on_gpu = GpuKernel(whole_module(self._formulas, CUDA), driver.NAME, device)
+            self._on_gpu = (gpu or cuda.Kernel)(whole_module(self._formulas, CUDA), driver.NAME, device)
 
     def __call__(self, inputs: Mapping[Hashable, Tensor], fixed: Mapping[Hashable, Tensor]) -> dict[Hashable, Tensor]:
         draws = _broadcast_length([x.shape[1] for x in inputs.values()])
