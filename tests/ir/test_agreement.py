@@ -35,8 +35,8 @@ def simulated(instance):
     for site in instance.sites:
         if site.role == "input" and site.distribution is None:
             numbers = 1 + torch.arange(np.prod(site.shape, dtype=int), dtype=torch.float64)
-            given[site] = numbers.view(*site.shape, 1, 1).to(instance.device)
-    seeds = torch.arange(SETS, dtype=torch.float64, device=instance.device)[None]
+            given[site] = numbers.view(*site.shape, 1, 1)
+    seeds = torch.arange(SETS, dtype=torch.float64)[None]
     return instance.simulate(SETS, given, seeds)
 
 
@@ -62,7 +62,7 @@ def moderate(log_prob, u):
 
 
 def assert_close(found, expected, tolerance):
-    np.testing.assert_allclose(found.cpu(), expected, rtol=tolerance, atol=tolerance)
+    np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance)
 
 
 def assert_backends_agree(native, reference):
@@ -75,16 +75,19 @@ def assert_backends_agree(native, reference):
         return
 
     def both(query, u, data):
-        on_device = native.run(query, {"u": u.to(native.device)}, {"data": data.to(native.device)})
-        return on_device, reference.run(query, {"u": u}, {"data": data})
+        return [instance.run(query, {"u": u}, {"data": data}) for instance in (native, reference)]
 
     near = around(expected.u, NEAR)
+    seeds = torch.rand(near.shape[1:], dtype=torch.float64)
+    found, truth = (instance.results(near, expected.data, seeds) for instance in (native, reference))
+    for name in truth:
+        assert_close(found[name], truth[name], tolerance)
     for data in (expected.data, replaced(native, expected.data, [np.nan]), replaced(native, expected.data, EDGES)):
         found, truth = both(queries.log_joint_and_gradient, near, data)
         assert_close(found["log_prob"], truth["log_prob"], tolerance)
         assert_close(both(queries.log_joint, near, data)[0]["log_prob"], truth["log_prob"], tolerance)
         is_moderate = moderate(truth["log_prob"], near)
-        assert_close(found["gradient"].cpu()[:, is_moderate], truth["gradient"][:, is_moderate], 100 * tolerance)
+        assert_close(found["gradient"][:, is_moderate], truth["gradient"][:, is_moderate], 100 * tolerance)
         assert truth["gradient"][:, is_moderate].isfinite().all()
     if not native.ode_states:  # where a solver gives up depends on its steps
         found, truth = both(queries.log_joint, around(expected.u, FAR), expected.data)
@@ -105,8 +108,8 @@ def assert_gradient_is_autograds(native, reference):
     return is_possible
 
 
-def check(source, constants=None):
-    native, reference = (instance_of(source, backend, constants) for backend in ("auto", "torch"))
+def check(source, constants=None, **sizes):
+    native, reference = (instance_of(source, backend, constants, **sizes) for backend in ("auto", "torch"))
     assert_backends_agree(native, reference)
     return assert_gradient_is_autograds(native, reference) if native.program.has_density else None
 
@@ -114,6 +117,13 @@ def check(source, constants=None):
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
 def test_model_files(path):
     check(path.read_text(), CONSTANTS.get(path.stem))
+
+
+@pytest.mark.parametrize("rows", [0, 1, 2])
+@pytest.mark.parametrize("name", ["pharmacokinetics", "q_learning", "mixture", "gp_regression"])
+def test_the_smallest_sizes(name, rows):
+    (path,) = (path for path in FILES if path.stem == name)
+    check(path.read_text(), N=rows, T=rows)
 
 
 @pytest.mark.parametrize("source", case_sources(), ids=lambda source: source[:20])

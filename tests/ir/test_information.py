@@ -6,6 +6,7 @@ import torch
 from scipy import special
 
 from sccnf.compiler.ir.information import Information
+from tests.ir.programs import COVERING, random_program
 from tests.ir.running import instance_of
 
 X = np.random.default_rng(0).normal(size=(9, 3))
@@ -82,3 +83,16 @@ def test_a_multivariate_normal_and_a_chain_have_their_precision_matrices(backend
     expected = root.T @ root
     expected[3:, 3:] += np.linalg.inv(covariance)
     np.testing.assert_allclose(found, expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("seed", range(0, COVERING, 2))
+def test_moving_nodes_together_gives_what_moving_each_alone_does(seed):
+    """Under a full mask every node has a colour of its own."""
+    sparse, dense = instance_of(random_program(seed)), instance_of(random_program(seed), "torch", mask="full")
+    simulation, u = sparse.simulate(8, {}), np.zeros(len(sparse.graph.latents))
+    best = sparse.log_joint(simulation.u, simulation.data).argmax()
+    u[sparse.mask.latents] = simulation.u[:, 0, best]
+    found, expected = (information_of(x, u, simulation.data[:, best]) for x in (sparse, dense))
+    assert np.linalg.eigvalsh(expected[0]).min() > 0
+    for own, other in zip(found, expected, strict=True):
+        np.testing.assert_allclose(own, other, rtol=1e-4, atol=1e-4)
