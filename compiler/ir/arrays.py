@@ -249,21 +249,22 @@ class Loop:
             return [self.resolve(node.offset)]
         return []
 
-    def nodes(self, roots: Sequence[Array] | None = None) -> list[Array]:
-        """All that the loop computes or reads, or just the ``roots`` need, each after its operands."""
-        found: dict[Array, None] = {}
+    def nodes(self, roots: Sequence[Array] | None = None) -> dict[Array, list[Array]]:
+        """All that the loop computes or reads, or just the ``roots`` need, each after and with its operands."""
+        found: dict[Array, list[Array]] = {}
 
         def visit(node: Array) -> None:
-            if node not in found:
-                for operand in self.operands(node):
+            operands = self.operands(node)
+            for operand in operands:
+                if operand not in found:
                     visit(operand)
-                found[node] = None
+            found[node] = operands
 
         if roots is None:
             roots = [x for target, value in self.writes for x in (value, target.offset) if x is not None]
         for root in roots:
             visit(self.resolve(root))
-        return list(found)
+        return found
 
     def reads(self) -> list[Read]:
         return [node for node in self.nodes() if isinstance(node, Read)]
@@ -346,9 +347,9 @@ def is_condition(x: Array) -> bool:
     return isinstance(x, Op) and x.name in CONDITIONS
 
 
-def steps_behind(arrays: Sequence[Read]) -> list[Step]:
-    """Every step that these arrays need, in an order that depends only on how they were made."""
-    steps: dict[Step, None] = {}
+def steps_behind(arrays: Sequence[Read]) -> dict[Step, Sequence[Read]]:
+    """Every step that these arrays need, with its reads, in an order that depends only on how they were made."""
+    steps: dict[Step, Sequence[Read]] = {}
     seen: set[Buffer] = set()
     pending = [x.buffer for x in arrays]
     while pending:
@@ -358,9 +359,9 @@ def steps_behind(arrays: Sequence[Read]) -> list[Step]:
         seen.add(buffer)
         for step in buffer.writers:
             if step not in steps:
-                steps[step] = None
-                pending += [read.buffer for read in step.reads()]
-    return list(reversed(steps))
+                steps[step] = step.reads()
+                pending += [read.buffer for read in steps[step]]
+    return dict(reversed(steps.items()))
 
 
 def reached_from(sources: Sequence[Buffer], edges: Sequence[tuple[Buffer, Buffer]]) -> set[Buffer]:

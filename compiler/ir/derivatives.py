@@ -7,8 +7,10 @@ the order of steps is found afterwards, neither has to know of recursions.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sccnf.compiler.ir import functions as fn
 from sccnf.compiler.ir import rules
@@ -28,6 +30,8 @@ from sccnf.compiler.ir.arrays import (
 )
 from sccnf.compiler.ir.matrices import Call
 from sccnf.compiler.ir.repeat import Repeat
+
+Flags = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
@@ -64,13 +68,13 @@ class Linearisation:
     def tangents(self, directions: Sequence[Operand]) -> dict[Array, Array]:
         """How each output that depends on the inputs moves, as (directions, *shape).
 
-        ``directions`` has the moves of each input, shaped in the same way.
+        ``directions`` has the moves of each input, shaped in the same way. Constant zeros in them cost nothing.
         """
-        count = len(lift(directions[0]))
+        count, reach = len(lift(directions[0])), self._reach(directions)
         moves = {buffer: Buffer(count * buffer.size) for buffer in self._moving}
 
-        def move(x: Read, axes: int) -> Read:
-            first = np.arange(count).reshape(count, *[1] * axes) * x.buffer.size
+        def move(x: Read, axes: int, chosen: Sequence[int] = range(count)) -> Read:
+            first = np.array(chosen, np.int64).reshape(-1, *[1] * axes) * x.buffer.size
             return Read(moves[x.buffer], first + x.cells, x.offset, x.span)
 
         for x, direction in zip(self._inputs, directions, strict=True):
@@ -78,14 +82,29 @@ class Linearisation:
                 move(x, x.ndim).add(direction)
         for link in self._links:
             axes = max(link.target.ndim, *(x.ndim for term in link.terms for x in term))
-            terms = [fn.times(partial, move(source, axes)) for partial, source in link.terms]
-            move(link.target, axes).add(sum(terms[1:], terms[0]))
+            alike: dict[tuple[bool, ...], list[int]] = {}  # the directions that move the same sources
+            for direction, flags in enumerate(zip(*(reach.of(x).tolist() for _, x in link.terms), strict=True)):
+                alike.setdefault(flags, []).append(direction)
+            for flags, chosen in alike.items():
+                terms = [fn.times(partial, move(x, axes, chosen)) for partial, x in compress(link.terms, flags)]
+                if terms:
+                    move(link.target, axes, chosen).add(sum(terms[1:], terms[0]))
         for call in self._calls:
             for k, operand in enumerate(call.operands):
-                if operand.buffer in moves:
-                    change = rules.push_forward(call.name, k, call.result, call.operands, move(operand, 3))
-                    move(call.result, 3).add(change)
+                if operand.buffer in moves and (chosen := np.flatnonzero(reach.of(operand)).tolist()):
+                    change = rules.push_forward(call.name, k, call.result, call.operands, move(operand, 3, chosen))
+                    move(call.result, 3, chosen).add(change)
         return {x: move(read, read.ndim) for x, read in self._outputs.items() if read.buffer in moves}
+
+    def moved_by(self, directions: Sequence[Operand]) -> dict[Array, Flags]:
+        """For each of the ``tangents``, the directions in which it may differ from 0."""
+        reach = self._reach(directions)
+        return {x: reach.of(read) for x, read in self._outputs.items() if read.buffer in self._moving}
+
+    def _reach(self, directions: Sequence[Operand]) -> "_Reach":
+        edges = [(source, link.target.buffer) for link in self._links for _, source in link.terms]
+        edges += [(x, call.result.buffer) for call in self._calls for x in call.operands]
+        return _Reach({x.buffer: lift(own) for x, own in zip(self._inputs, directions, strict=True)}, edges)
 
     def gradients(self, weights: Mapping[Array, Operand]) -> list[Array]:
         """The gradient by each input of the weighted sum of some outputs."""
@@ -109,6 +128,30 @@ class Linearisation:
                         rules.pull_back(call.name, k, call.result, call.operands, adjoint(call.result))
                     )
         return [adjoint(x) for x in self._inputs]
+
+
+class _Reach:
+    """Which directions move a read: cell by cell in an input, and elsewhere for a whole buffer."""
+
+    def __init__(self, directions: Mapping[Buffer, Array], edges: Sequence[tuple[Read, Buffer]]) -> None:
+        self._count = len(next(iter(directions.values())))
+        self._by_cell = {x: own.value.reshape(self._count, -1) != 0 for x, own in directions.items() if isinstance(own, Const)}
+        self._whole = {x: np.ones(self._count, bool) for x in directions}
+        following: dict[Buffer, list[tuple[Read, Buffer]]] = {}
+        for source, target in edges:
+            following.setdefault(source.buffer, []).append((source, target))
+        pending = list(directions)
+        while pending:
+            for source, target in following.get(pending.pop(), []):
+                moved = self.of(source)
+                if target not in self._whole or (moved > self._whole[target]).any():
+                    self._whole[target] = moved | self._whole.get(target, False)
+                    pending.append(target)
+
+    def of(self, x: Read) -> Flags:
+        if x.buffer in self._by_cell and x.offset is None:
+            return self._by_cell[x.buffer][:, np.unique(x.cells)].any(1)
+        return self._whole.get(x.buffer, np.zeros(self._count, bool))
 
 
 def _smooth_operands(loop: Loop, node: Array) -> list[tuple[int, Array]]:
@@ -206,6 +249,7 @@ def _linearise_repeat(step: Repeat, moving: set[Buffer]) -> list[_Link]:
         step.results.append(jacobian)
         jacobian.buffer.writers.append(step)
     step.update = update_with_tangents
+    step.smooth += len(jacobians)  # so that these can be differentiated in turn
 
     links, starts = [], np.cumsum([0, *sizes])
     for result, jacobian in zip(step.results[steering:own], jacobians, strict=True):

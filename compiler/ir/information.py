@@ -15,7 +15,7 @@ from sccnf.compiler.frontend.program import Ints, Site
 from sccnf.compiler.ir import functions as fn
 from sccnf.compiler.ir.arrays import Array, Operand, Read, lift, zeros
 from sccnf.compiler.ir.density import Density, Joint, Term, batch_shape, impossible_if_undefined
-from sccnf.compiler.ir.derivatives import Linearisation
+from sccnf.compiler.ir.derivatives import Flags, Linearisation
 from sccnf.compiler.ir.matrices import Library, Loops
 from sccnf.compiler.ir.sparse import Sparsity
 
@@ -110,7 +110,8 @@ class Information:
         log_prob = tempered(joint, prior_power).stored()
         moving = [x for root in roots.values() for x in (root.moved, root.scale) if x is not None]
         linear = Linearisation([log_prob, *moving], [u])
-        tangents = linear.tangents([self.sparsity.colours == np.arange(self.colours)[:, None]])
+        directions = [self.sparsity.colours == np.arange(self.colours)[:, None]]
+        tangents, moved_by = linear.tangents(directions), linear.moved_by(directions)
 
         precision, spreads, labels = self.sparsity.zeros(), {}, density.labels_of(data)
         for site, root in roots.items():
@@ -119,12 +120,12 @@ class Information:
             for x, width, weight in root.parts(term):
                 if x not in tangents:
                     continue
-                by_colour = self._standardised(site, term, tangents[x], width)
+                by_colour = self._standardised(site, term, tangents[x], moved_by[x], width)
                 if density.labelling is not None and labels is not None and site in density.labelling.rows:
                     self._add_by_label(precision, site, by_colour, power * weight, density.labelling, labels)
                 else:
                     derivatives.append(self._by_node(site, by_colour))
-                    self._add_products(density, precision, site, derivatives[-1], power * weight)
+                    self._add_products(density, precision, site, derivatives[-1], moved_by[x], power * weight)
             if len(derivatives) == 2 and term.coordinates is not None and len(self.scopes[site]) == site.factors:
                 assert root.scale is not None
                 scale, offset = by_factor(site, root.scale, root.moved), by_factor(site, root.moved)
@@ -132,13 +133,15 @@ class Information:
         (gradient,) = linear.gradients({log_prob: 1.0})
         return Local(log_prob, fn.finite_or(gradient, 0).stored(), precision, spreads)
 
-    def _standardised(self, site: Site, term: Term, tangent: Array, width: Array) -> Array:
+    def _standardised(self, site: Site, term: Term, tangent: Array, is_moved: Flags, width: Array) -> Array:
         """From (colours, 1, *site.shape) to (colours, factors, elements of a factor), in units of the ``width``."""
         own_axes = tangent.ndim - 2 - len(batch_shape(site))
         counted = term.counted[(..., *[None] * own_axes)] if term.counted.ndim else term.counted
-        scaled = fn.finite_or(tangent * fn.where(counted, 1 / width, 0).stored(), 0)
-        full = np.broadcast_shapes(scaled.shape, (1, 1, *batch_shape(site), *[1] * own_axes))
-        return scaled.broadcast_to(full).reshape(self.colours, site.factors, -1)
+        scaled = fn.finite_or(tangent[is_moved] * fn.where(counted, 1 / width, 0).stored(), 0)
+        by_colour = zeros((self.colours, *scaled.shape[1:]))
+        by_colour[is_moved].add(scaled)
+        full = np.broadcast_shapes(by_colour.shape, (1, 1, *batch_shape(site), *[1] * own_axes))
+        return by_colour.broadcast_to(full).reshape(self.colours, site.factors, -1)
 
     def _by_node(self, site: Site, by_colour: Array) -> Array:
         """Shaped (rows of the scopes, all else in a row, nodes in the row)."""
@@ -161,11 +164,12 @@ class Information:
         entries = self.sparsity.entries(scopes[groups, first], scopes[groups, second])
         precision[entries].add(weight * sums[which.ravel(), groups])
 
-    def _add_products(self, density: Density, precision: Read, site: Site, root: Array, weight: Operand) -> None:
+    def _add_products(self, density: Density, precision: Read, site: Site, root: Array, is_moved: Flags, weight: Operand) -> None:
         scopes = self.scopes[site]
-        rows, first, second = _pairs_in(scopes, self.sparsity.size)
+        is_used = np.append(is_moved[self.sparsity.colours], False)[scopes]
+        rows, first, second = _pairs_in(np.where(is_used, scopes, self.sparsity.size), self.sparsity.size)
         algebra = density.numerics.algebra
-        if isinstance(algebra, Library) and root.shape[1] > 1:
+        if isinstance(algebra, Library) and root.shape[1] > 1 and is_moved.sum() > 1:
             sums = algebra.matmul(root.transposed(), root)[rows, first, second]
         else:
             if isinstance(algebra, Loops):

@@ -1,6 +1,6 @@
 """The IR as a back end receives it: scalar formulas, their index tables, and the order in which they run."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from sccnf.compiler.frontend.program import Floats, Ints, Shape
 from sccnf.compiler.ir.arrays import Array, Buffer, Const, Loop, Op, Read, Step, lift, reached_from, steps_behind, zeros
 from sccnf.compiler.ir.matrices import Call
 from sccnf.compiler.ir.repeat import Repeat
-from sccnf.compiler.ir.schedule import cells_by_item, item_count, schedule
+from sccnf.compiler.ir.schedule import cells_by_item, item_count, schedule, spread_over
 
 
 class Instruction(NamedTuple):
@@ -78,7 +78,8 @@ class Routine:
         fixed_inputs: Inputs that many evaluations share, as the draws of one data set share its data.
         setup: The runs that read only those, and so are needed once. ``runs`` are the others.
         varying: The buffers that differ between such evaluations.
-        summed: The buffers that must start at 0, since not every cell is written exactly once.
+        summed: The buffers that must start each evaluation at 0, since some cell may be written several times.
+        with_gaps: The others that have cells which are never written, and so are 0.
     """
 
     inputs: dict[Hashable, Read]
@@ -89,6 +90,7 @@ class Routine:
     buffers: list[Buffer]
     varying: set[Buffer]
     summed: set[Buffer]
+    with_gaps: set[Buffer]
 
 
 def trace(
@@ -107,7 +109,11 @@ def _finish(
     """The routine that computes the ``outputs``, and nothing else. Each input is all of a buffer, in order."""
     results = {key: x.as_read() for key, x in outputs.items()}
     steps = steps_behind(list(results.values()))
-    edges = [(x.buffer, y.buffer) for step in steps for x in (*step.reads(), *step.targets()) for y in step.targets()]
+    edges = []
+    for step, reads in steps.items():  # a step's results vary together
+        first, *others = (x.buffer for x in step.targets())
+        edges += [(x.buffer, first) for x in (*reads, *step.targets())]
+        edges += [(first, other) for other in others]
     varying = reached_from([x.buffer for x in inputs.values()], edges)
     for step in steps:
         if isinstance(step, Loop) and step.writes[0][0].buffer in varying:
@@ -115,23 +121,24 @@ def _finish(
 
     steps = steps_behind(list(results.values()))
     given = [x.buffer for x in (*fixed_inputs.values(), *inputs.values())]
-    used = [x.buffer for step in steps for x in (*step.reads(), *step.targets())]
+    used = [x.buffer for step, reads in steps.items() for x in (*reads, *step.targets())]
     buffers = list(dict.fromkeys([*given, *used, *(x.buffer for x in results.values())]))
-    summed = set(buffers) - set(given) - _written_once(steps)
+    summed, filled = _coverage(steps)
+    with_gaps = set(buffers) - set(given) - summed - filled
     order = schedule(steps)
     blocks = {step: _block(step, order.orders.get(step), summed) for step in steps}
     setup, runs = list[Run](), list[Run]()
     for step, start, stop in order.runs:
         stage = runs if step.targets()[0].buffer in varying else setup
         stage.append(Run(blocks[step], start, stop, step in order.orders))
-    return Routine(dict(inputs), dict(fixed_inputs), results, setup, runs, buffers, varying, summed)
+    return Routine(dict(inputs), dict(fixed_inputs), results, setup, runs, buffers, varying, summed, with_gaps)
 
 
 def _hoist_fixed_terms(loop: Loop, varying: set[Buffer]) -> None:
     """Give a loop of their own to the terms that read only fixed inputs, such as the log factorial of a count."""
     varies: dict[Array, bool] = {}
     for node in loop.nodes():
-        operands = loop.operands(node)
+        operands = loop.operands(node)  # anew, since some have just been stored
         varies[node] = (isinstance(node, Read) and node.buffer in varying) or any(varies[x] for x in operands)
         if varies[node]:
             for operand in operands:
@@ -139,21 +146,22 @@ def _hoist_fixed_terms(loop: Loop, varying: set[Buffer]) -> None:
                     varies[operand.stored()] = False
 
 
-def _written_once(steps: Sequence[Step]) -> set[Buffer]:
+def _coverage(steps: Iterable[Step]) -> tuple[set[Buffer], set[Buffer]]:
+    """The buffers in which some cell may be written twice, and those in which each is written exactly once."""
     cells: dict[Buffer, list[Ints]] = {}
-    scattered = set()
+    summed, filled = set[Buffer](), set[Buffer]()
     for step in steps:
         for target in step.targets():
             cells.setdefault(target.buffer, []).append(cells_by_item(step, target).ravel())
             if target.offset is not None:
-                scattered.add(target.buffer)
-    return {
-        buffer
-        for buffer, parts in cells.items()
-        if sum(map(len, parts)) == buffer.size
-        and buffer not in scattered
-        and np.bincount(np.concatenate(parts), minlength=buffer.size).all()
-    }
+                summed.add(target.buffer)
+    for buffer in cells.keys() - summed:
+        count = sum(map(len, cells[buffer]))
+        if count > buffer.size or (count > 1 and np.bincount(np.concatenate(cells[buffer])).max() > 1):
+            summed.add(buffer)
+        elif count == buffer.size:
+            filled.add(buffer)
+    return summed, filled
 
 
 def _block(step: Step, order: Ints | None, summed: set[Buffer]) -> Block:
@@ -189,7 +197,7 @@ def _loop_block(loop: Loop, order: Ints | None, summed: set[Buffer]) -> LoopBloc
     slots: dict[Hashable, int] = {}
 
     def by_item(table: np.ndarray) -> np.ndarray:
-        flat = np.broadcast_to(table, loop.shape).reshape(-1)
+        flat = spread_over(table, loop.shape)
         return flat if order is None else flat[order]
 
     def access_slot(x: Read) -> int:
@@ -207,8 +215,8 @@ def _loop_block(loop: Loop, order: Ints | None, summed: set[Buffer]) -> LoopBloc
         return Instruction("table" if x.only_value is None else "number", (), slot)
 
     numbers: dict[Array, int] = {}
-    for node in loop.nodes():
-        operands = tuple(numbers[x] for x in loop.operands(node))
+    for node, sources in loop.nodes().items():
+        operands = tuple(numbers[x] for x in sources)
         if isinstance(node, Const):
             line = constant(node)
         elif isinstance(node, Read):

@@ -1,13 +1,13 @@
 """An order in which steps can run. Only a true recursion is cut into waves of items that do not read each other."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import networkx as nx
 import numpy as np
 
-from sccnf.compiler.frontend.program import Ints
+from sccnf.compiler.frontend.program import Ints, Shape
 from sccnf.compiler.ir.arrays import Buffer, Loop, Read, Step
 
 
@@ -23,18 +23,24 @@ def item_count(step: Step) -> int:
     return math.prod(step.shape) if isinstance(step, Loop) else len(step.targets()[0])
 
 
+def spread_over(table: np.ndarray, shape: Shape) -> np.ndarray:
+    """One entry for each element of a loop. For small tables this is several times faster than ``broadcast_to``."""
+    return (table if table.shape == shape else np.full(shape, table)).reshape(-1)
+
+
 def cells_by_item(step: Step, x: Read) -> Ints:
     """The cells of a step's array, with its items along the first axis."""
-    return np.broadcast_to(x.cells, step.shape).reshape(-1) if isinstance(step, Loop) else x.cells
+    return spread_over(x.cells, step.shape) if isinstance(step, Loop) else x.cells
 
 
-def schedule(steps: Sequence[Step]) -> Schedule:
+def schedule(reads: Mapping[Step, Sequence[Read]]) -> Schedule:
     """Each item comes after all items that write to a cell that it reads."""
+    steps = list(reads)
     numbers = {step: k for k, step in enumerate(steps)}
     graph: nx.DiGraph[int] = nx.DiGraph()
     graph.add_nodes_from(range(len(steps)))
     for number, step in enumerate(steps):
-        for buffer in dict.fromkeys(read.buffer for read in step.reads()):
+        for buffer in dict.fromkeys(read.buffer for read in reads[step]):
             graph.add_edges_from((number, numbers[writer]) for writer in buffer.writers)
 
     found = Schedule([], {})

@@ -173,6 +173,15 @@ def test_constructs(function, backend):
     assert_derivatives(function, np.random.default_rng(1).normal(size=(4, 12)), backend, step=1e-4, tolerance=1e-6)
 
 
+@pytest.mark.parametrize("function", [solve_lower, recursion, look_up, rounds_of_their_own, nested_rounds])
+def test_a_gradient_can_be_differentiated_again(function):
+    def gradient(x, algebra):
+        y = function(x, algebra)
+        return Linearisation([y], [x]).gradients({y: 1.0})[0]
+
+    assert_derivatives(gradient, np.random.default_rng(1).normal(size=(4, 12)), "native", step=1e-4, tolerance=1e-6)
+
+
 def test_sensitivities_of_a_differential_equation():
     points = np.random.default_rng(1).normal(size=(4, 7))
     assert_derivatives(differential_equation, points, "native", tolerance=1e-6)

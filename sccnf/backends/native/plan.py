@@ -59,6 +59,8 @@ class Plan:
     def _stage(self, routine: Routine, is_varying: bool) -> Ints:
         """The calls of the setup, or of the rest."""
         summed = [x for x in routine.buffers if x in routine.summed and (x in routine.varying) == is_varying]
+        if not is_varying:
+            summed += [x for x in routine.buffers if x in routine.with_gaps]
         cells = np.concatenate([_NO_CELLS, *(self._places(x, np.arange(x.size)) for x in summed)])
         return np.concatenate([self._call(_CLEAR, [cells]), self._runs(routine.runs if is_varying else routine.setup)])
 
