@@ -43,7 +43,7 @@ class Compilation:
 
     def at(self, signature: ShapeSignature) -> Inverse:
         """The inverse, which holds the graph, which holds the program."""
-        with _without_collecting():
+        with without_collecting():
             graph = build_graph(self.check(signature))
             if signature == self.elimination.signature:
                 return invert_as_stored(graph, cast(Mode, self.mode), self.elimination)
@@ -62,8 +62,8 @@ class Compilation:
 
 
 @contextmanager
-def _without_collecting() -> Iterator[None]:
-    """The passes make many small objects and no garbage cycles. Looking for some would triple their time."""
+def without_collecting() -> Iterator[None]:
+    """A pass makes many small objects. Looking among them for garbage before it ends could triple its time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -135,7 +135,9 @@ class _Reach:
 
     def __init__(self, directions: Mapping[Buffer, Array], edges: Sequence[tuple[Read, Buffer]]) -> None:
         self._count = len(next(iter(directions.values())))
-        self._by_cell = {x: own.value.reshape(self._count, -1) != 0 for x, own in directions.items() if isinstance(own, Const)}
+        self._by_cell = {
+            x: own.value.reshape(self._count, -1) != 0 for x, own in directions.items() if isinstance(own, Const)
+        }
         self._whole = {x: np.ones(self._count, bool) for x in directions}
         following: dict[Buffer, list[tuple[Read, Buffer]]] = {}
         for source, target in edges:

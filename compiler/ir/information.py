@@ -164,7 +164,9 @@ class Information:
         entries = self.sparsity.entries(scopes[groups, first], scopes[groups, second])
         precision[entries].add(weight * sums[which.ravel(), groups])
 
-    def _add_products(self, density: Density, precision: Read, site: Site, root: Array, is_moved: Flags, weight: Operand) -> None:
+    def _add_products(
+        self, density: Density, precision: Read, site: Site, root: Array, is_moved: Flags, weight: Operand
+    ) -> None:
         scopes = self.scopes[site]
         is_used = np.append(is_moved[self.sparsity.colours], False)[scopes]
         rows, first, second = _pairs_in(np.where(is_used, scopes, self.sparsity.size), self.sparsity.size)

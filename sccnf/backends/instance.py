@@ -18,6 +18,7 @@ from torch import Tensor
 
 from sccnf.backends.executable import Backend, Executable, Query
 from sccnf.compiler.analysis.masks import Mask
+from sccnf.compiler.driver import without_collecting
 from sccnf.compiler.frontend.program import Apply, Site, walk
 from sccnf.compiler.ir import ode, queries
 from sccnf.compiler.ir.density import Density
@@ -117,7 +118,10 @@ class Instance:
             def ask(density: Density, arrays: queries.Arrays) -> queries.Arrays:
                 return query(density, arrays, *settings)
 
-            return Executable(self.density, ask, dict(shapes), dict(fixed_shapes), self._effort, self.device, backend)
+            with without_collecting():
+                return Executable(
+                    self.density, ask, dict(shapes), dict(fixed_shapes), self._effort, self.device, backend
+                )
 
         return self.once((query, settings, *shapes, None, *fixed_shapes, self._effort, backend), build)(inputs, fixed)
 
