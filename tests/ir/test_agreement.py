@@ -120,7 +120,7 @@ def test_model_files(path):
 
 
 @pytest.mark.parametrize("rows", [0, 1, 2])
-@pytest.mark.parametrize("name", ["pharmacokinetics", "q_learning", "mixture", "gp_regression"])
+@pytest.mark.parametrize("name", ["pharmacokinetics", "q_learning", "mixture", "regression"])
 def test_the_smallest_sizes(name, rows):
     (path,) = (path for path in FILES if path.stem == name)
     check(path.read_text(), N=rows, T=rows)
