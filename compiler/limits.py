@@ -11,6 +11,7 @@ OPERATIONS = 200_000  # after inlining functions and unrolling recursions
 AXES = 8
 ELEMENTS = 10_000_000  # in one array, over all passes of its loops
 LATENTS = 20_000
+NOISE = 1_000_000  # values in one simulation
 DEPENDENCIES = 30_000_000  # pairs of a value and a random element that it reads
 INVERSE_EDGES = 2_000_000  # between latents
 PRINTED_EDGES = 20_000_000

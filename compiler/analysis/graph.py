@@ -95,6 +95,12 @@ class Graph:
         ]
 
     @cached_property
+    def noise(self) -> frozenset[int]:
+        """The numbers among the ``latents`` that are noise, which is simulated but never inferred."""
+        sites = [site for site in self.latents.sites if site.role == "noise"]
+        return frozenset(number for site in sites for number in self.latents.of(site).ravel().tolist())
+
+    @cached_property
     def read_data(self) -> frozenset[int]:
         """The data that some statement reads."""
         return EMPTY.union(*(parents for sets in self.data_parents.values() for parents in sets))
@@ -141,18 +147,19 @@ def build_graph(program: Program) -> Graph:
         program, latents, data, latent_parents, data_parents, {x.variable.name: traced[1][x][0, ...] for x in reports}
     )
     _check_inputs(graph)
-    if any(site.role == "noise" for site in sites):
-        for result in reports:
-            if any(latents.site(k).role == "noise" for k in EMPTY.union(*traced[0][result].flat)):
-                message = f"`{result.variable.name}` depends on noise, which is never inferred"
-                raise CompileError(message, result.span, "report a function of latents and data only")
+    for result in reports:
+        if graph.noise and not graph.noise.isdisjoint(EMPTY.union(*traced[0][result].flat)):
+            message = f"`{result.variable.name}` depends on noise, which is never inferred"
+            raise CompileError(message, result.span, "report a function of latents and data only")
     return graph
 
 
 def _check_size(latents: Numbering) -> None:
-    if len(latents) > limits.LATENTS:
-        site = latents.site(limits.LATENTS)
-        raise CompileError(f"the model has {len(latents):,} latents", site.span, f"the limit is {limits.LATENTS:,}")
+    for role, noun, limit in (("latent", "latents", limits.LATENTS), ("noise", "noise values", limits.NOISE)):
+        counts = {site: numbers.stop - numbers.start for site, numbers in latents.slices.items() if site.role == role}
+        if (total := sum(counts.values())) > limit:
+            largest = max(counts, key=counts.__getitem__)
+            raise CompileError(f"the model has {total:,} {noun}", largest.span, f"the limit is {limit:,}")
     for site in latents.sites:
         if site.factors * math.comb(len(_numbered_positions(site)), 2) > limits.INVERSE_EDGES:
             raise too_many_edges(site)

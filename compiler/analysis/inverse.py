@@ -13,6 +13,7 @@ from sccnf.compiler.analysis.dependencies import EMPTY
 from sccnf.compiler.analysis.graph import Graph, too_many_edges
 from sccnf.compiler.analysis.keys import Key, stored_keys
 from sccnf.compiler.analysis.nami import WIDEST_REFRESH, Eliminated, eliminate, eliminate_in_order, to_bits
+from sccnf.compiler.analysis.noise import Cliques, without_noise
 from sccnf.compiler.errors import CompileError
 from sccnf.compiler.frontend.program import Constant, Ints, ShapeSignature, Site
 from sccnf.errors import SccnfError
@@ -39,7 +40,7 @@ class Elimination:
 
     Attributes:
         widest_refresh: NaMI's limit on refreshing costs.
-        order: The keys of the continuous and then the hidden latents, in sampling order.
+        order: The keys of the continuous and then the discrete latents, in sampling order. Any of noise are ignored.
         random_edges: The stored edges of a random mask.
     """
 
@@ -60,7 +61,7 @@ class Inverse:
         hidden: Discrete latents, which are summed out and then drawn given the rest; or noise.
         barren: Latents with no observed descendant, drawn last from their own priors.
         parents: The latent inverse parents of every latent.
-        edges: All inverse edges, from latents and from data.
+        edges: All inverse edges, from latents and from data, but for those into noise.
         random_edges: What a saved guide's random mask reads instead.
     """
 
@@ -115,32 +116,41 @@ class Inverse:
         return found
 
 
+@dataclass(frozen=True)
+class _MoralGraph:
+    """Each latent's neighbours among the latents and among the data, as bits, once the noise is eliminated."""
+
+    neighbours: list[int]
+    data: list[int]
+    noise_parents: dict[int, tuple[int, ...]]
+
+
 def invert(graph: Graph, mode: str = "auto", widest_refresh: int = WIDEST_REFRESH) -> Inverse:
     """The faithful inverse that NaMI (Webb et al. 2018) finds, eliminating ``forward`` or in ``reverse``.
 
     ``auto`` runs both modes side by side, always the one with fewer edges so far, until one ends.
     """
     informed = _informed(graph)
-    hidden = _hidden(graph, informed)
-    neighbours, data = _moralise(graph, informed)
+    discrete = _discrete(graph, informed)
+    moral = _moralise(graph, informed)
     children: list[list[int]] = [[] for _ in graph.parents]
     for latent in informed:
         for parent in graph.parents[latent]:
             children[parent].append(latent)
 
-    phases = (hidden, sorted(informed.difference(hidden)))
+    phases = (discrete, sorted(informed.difference(discrete, graph.noise)))
     runs: dict[Mode, Generator[tuple[int, int], None, list[Eliminated]]] = {}
     if mode != "forward":
-        runs["reverse"] = eliminate(list(neighbours), list(data), children, phases, widest_refresh)
+        runs["reverse"] = eliminate(list(moral.neighbours), list(moral.data), children, phases, widest_refresh)
     if mode != "reverse":
-        runs["forward"] = eliminate(list(neighbours), list(data), graph.parents, phases, widest_refresh)
+        runs["forward"] = eliminate(list(moral.neighbours), list(moral.data), graph.parents, phases, widest_refresh)
     committed = dict.fromkeys(runs, 0)
     while committed:
         ahead = min(committed, key=committed.__getitem__)
         try:
             committed[ahead], between_latents = next(runs[ahead])
         except StopIteration as finished:
-            return _assemble(graph, ahead, finished.value[::-1], len(hidden))
+            return _assemble(graph, ahead, finished.value[::-1], len(discrete), moral.noise_parents)
         if between_latents > limits.INVERSE_EDGES:
             del committed[ahead]
     raise too_many_edges(max(graph.latents.sites, key=lambda site: site.factors))
@@ -149,34 +159,33 @@ def invert(graph: Graph, mode: str = "auto", widest_refresh: int = WIDEST_REFRES
 def invert_as_stored(graph: Graph, mode: Mode, elimination: Elimination) -> Inverse:
     """The inverse with the stored order, which NaMI once found in this ``mode``."""
     informed = _informed(graph)
-    hidden = _hidden(graph, informed)
+    discrete = _discrete(graph, informed)
     latent_of = {key: latent for latent, key in enumerate(stored_keys(graph.latents, graph.program))}
     order = [latent_of.get(key, -1) for key in elimination.order]
-    if set(order) != informed or set(order[len(order) - len(hidden) :]) != set(hidden):
+    order = [latent for latent in order if latent not in graph.noise]
+    if set(order) != informed - graph.noise or set(order[len(order) - len(discrete) :]) != set(discrete):
         raise SccnfError("this release finds other latents in the guide's model than it was trained on: train it again")
-    removed = eliminate_in_order(*_moralise(graph, informed), reversed(order))
-    return replace(_assemble(graph, mode, removed[::-1], len(hidden)), random_edges=elimination.random_edges)
+    moral = _moralise(graph, informed)
+    removed = eliminate_in_order(moral.neighbours, moral.data, reversed(order))
+    inverse = _assemble(graph, mode, removed[::-1], len(discrete), moral.noise_parents)
+    return replace(inverse, random_edges=elimination.random_edges)
 
 
-def _hidden(graph: Graph, informed: set[int]) -> list[int]:
-    """The informed latents that the flow does not draw."""
-    sites = filter(_is_hidden, graph.latents.sites)
-    hidden = [k for site in sites for k in graph.latents.of(site).ravel().tolist() if k in informed]
-    for site in dict.fromkeys(map(graph.latents.site, hidden)):
+def _discrete(graph: Graph, informed: set[int]) -> list[int]:
+    """The informed latents that are summed out."""
+    sites = [site for site in graph.latents.sites if site.role == "latent" and site.is_discrete]
+    discrete = [k for site in sites for k in graph.latents.of(site).ravel().tolist() if k in informed]
+    for site in dict.fromkeys(map(graph.latents.site, discrete)):
         _check_summable(site, graph)
-    return hidden
-
-
-def _is_hidden(site: Site) -> bool:
-    return site.role == "noise" or site.is_discrete
+    return discrete
 
 
 def _informed(graph: Graph) -> set[int]:
     """The latents with an observed descendant. The coordinates of one draw stay together."""
     draws = {k: (own, parents) for site in graph.latents.sites for own, parents, _ in graph.factors(site) for k in own}
     pending = list(EMPTY.union(*(scope for site in graph.data.sites for scope in graph.latent_parents[site])))
-    if any(site.role == "noise" for site in graph.latents.sites):  # a prior might read the noise
-        pending += [k for k in draws if graph.latents.site(k).role == "latent"]
+    if graph.noise:  # a prior might read the noise
+        pending += [k for k in draws if k not in graph.noise]
     informed: set[int] = set()
     while pending:
         if (latent := pending.pop()) not in informed:
@@ -186,7 +195,7 @@ def _informed(graph: Graph) -> set[int]:
 
 
 def _check_summable(site: Site, graph: Graph) -> None:
-    if site.role == "noise" or site.distribution is None:
+    if site.distribution is None:
         return
     low, high = site.distribution.support.low, site.distribution.support.high
     if not graph.program.has_density:
@@ -201,9 +210,8 @@ def _check_summable(site: Site, graph: Graph) -> None:
         )
 
 
-def _moralise(graph: Graph, informed: set[int]) -> tuple[list[int], list[int]]:
-    """Each latent's neighbours among the latents and among the data."""
-    cliques: dict[frozenset[int], list[int]] = defaultdict(list)
+def _moralise(graph: Graph, informed: set[int]) -> _MoralGraph:
+    cliques: Cliques = defaultdict(list)
     for site in graph.program.body.sites:
         scopes = graph.scopes(site)
         if len(scopes) == 1:
@@ -212,22 +220,26 @@ def _moralise(graph: Graph, informed: set[int]) -> tuple[list[int], list[int]]:
             continue
         for scope, (own, _, parents) in zip(scopes, graph.factors(site), strict=True):
             cliques[scope] += [*own, *parents] if site.is_data else parents
+    cliques = {scope: seen for scope, seen in cliques.items() if scope <= informed}
+    cliques, noise_parents = without_noise(cliques, graph.noise)
+
     neighbours, data = [0] * len(graph.latents), [0] * len(graph.latents)
     for scope, seen in cliques.items():
-        if scope <= informed:
-            if len(scope) ** 2 > 2 * limits.INVERSE_EDGES:
-                raise too_many_edges(graph.latents.site(max(scope)))
-            scope_bits, seen_bits = to_bits(scope), to_bits(seen)
-            for latent in scope:
-                neighbours[latent] |= scope_bits ^ (1 << latent)
-                data[latent] |= seen_bits
-    return neighbours, data
+        if len(scope) ** 2 > 2 * limits.INVERSE_EDGES:
+            raise too_many_edges(graph.latents.site(max(scope)))
+        scope_bits, seen_bits = to_bits(scope), to_bits(seen)
+        for latent in scope:
+            neighbours[latent] |= scope_bits ^ (1 << latent)
+            data[latent] |= seen_bits
+    return _MoralGraph(neighbours, data, noise_parents)
 
 
-def _assemble(graph: Graph, mode: Mode, drawn: list[Eliminated], hidden: int) -> Inverse:
-    parents = {step.latent: step.parents for step in drawn}
+def _assemble(
+    graph: Graph, mode: Mode, drawn: list[Eliminated], discrete: int, noise_parents: dict[int, tuple[int, ...]]
+) -> Inverse:
+    parents = {step.latent: step.parents for step in drawn} | noise_parents
     edges = sum(len(step.parents) + step.data_count for step in drawn)
-    order, flowing = tuple(parents), len(drawn) - hidden
+    order, flowing = tuple(parents), len(drawn) - discrete
     barren = graph.in_written_order([latent for latent in range(len(graph.latents)) if latent not in parents])
     for site in graph.latents.sites:
         for own, _, data in graph.factors(site):

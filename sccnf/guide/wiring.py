@@ -50,7 +50,8 @@ def encode(
     }
     if not reference.groups:
         keys = stored_keys(graph.latents, graph.program)
-        tables["order"] = _table([keys[latent] for latent in inverse.continuous + inverse.hidden], 2)
+        order = [latent for latent in inverse.continuous + inverse.hidden if latent not in graph.noise]
+        tables["order"] = _table([keys[latent] for latent in order], 2)
         if random_seed is not None:
             edges = mask.random_edges(random_seed)
             tables |= {"random_parents": edges.parents, "random_data": edges.data}

@@ -13,7 +13,7 @@ import pytest
 from sccnf.compiler.analysis.describe import as_json
 from sccnf.compiler.analysis.masks import build_mask
 from sccnf.compiler.driver import Compilation, read_source
-from sccnf.compiler.errors import Source
+from sccnf.compiler.errors import CompileError, Source
 from sccnf.compiler.frontend.program import ShapeSignature
 
 
@@ -125,3 +125,25 @@ def test_large_plates_and_chains_compile_without_expanding_their_inverse():
     assert invert(plate, N=100_000).edges == 200_000
     chain = "size N\nfor t in range(N) { z[t] ~ Normal(z[t - 1] if t else 0, 1); observe y[t] ~ Normal(z[t], 1) }"
     assert invert(chain, N=2000).edges == 1999 + 2000 * 2001 // 2
+
+
+def test_noise_joins_the_latents_and_data_that_share_it_and_no_others():
+    source = """
+    a ~ Normal(zeros(4), 1)
+    noise shared_by_two ~ Normal(0, 1)
+    noise inner ~ Normal(a[2], 1)
+    noise outer ~ Normal(inner, 1)
+    observe w = a[0] + shared_by_two
+    observe x = a[1] + shared_by_two
+    observe y = outer
+    observe z ~ Normal(a[3], 1)
+    """
+    inverse = {name: set(parents) for name, parents in as_json(invert(source))["inverse"].items()}
+    first, second = sorted(["a[0]", "a[1]"], key=list(inverse).index)
+    assert inverse == {first: {"w", "x"}, second: {first, "w", "x"}, "a[2]": {"y"}, "a[3]": {"z"}}
+
+
+def test_noise_has_a_limit_of_its_own():
+    source = "mu ~ Normal(0, 1)\nnoise e ~ Normal(zeros(1000001), 1)\nobserve y = mu + sum(e)"
+    with pytest.raises(CompileError, match="the model has 1,000,001 noise values"):
+        invert(source)
