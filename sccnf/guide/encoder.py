@@ -22,15 +22,15 @@ class RowPool(nn.Module):
 
     def __init__(self, features: int, outputs: int, has_local: bool) -> None:
         super().__init__()
-        self.has_local = has_local
+        self._sums = 2 if has_local else 1  # over the subtree, and perhaps at the node itself
         self.first = MaskedLayer(1, features - 1, _ROW_CHANNELS, silu, gain=1.5)
         self.second = MaskedLayer(1, _ROW_CHANNELS, _ROW_CHANNELS, silu, gain=1.5)
-        self.output = MaskedLayer(1, (_ROW_CHANNELS + features) * (1 + has_local), outputs, None)
+        self.output = MaskedLayer(1, (_ROW_CHANNELS + features) * self._sums, outputs, None)
 
     def forward(self, rows: Tensor, pool: int, data: Tensor, indices: GraphIndices) -> Tensor:
         step = sets_at_once(8 * _ROW_CHANNELS * rows.shape[-1], rows.device)
         sums = pooled_sums(map(self._embed, rows.split(step)), pool, data, indices)
-        means = torch.cat([_mean_and_log_count(total) for total in sums[: 1 + self.has_local]], 1)
+        means = torch.cat([_mean_and_log_count(total) for total in sums[: self._sums]], 1)
         return self.output(means.transpose(0, 1)[None], _ONLY)[0].transpose(0, 1)
 
     def _embed(self, rows: Tensor) -> Tensor:
@@ -46,19 +46,19 @@ def _mean_and_log_count(sums: Tensor) -> Tensor:
 class Encoder(nn.Module):
     """Data flow only up the elimination tree, so a node's summary reads its inverse parents alone.
 
-    The anchor's features are the exception: they are a fixed function of all the data.
+    The Laplace approximation's features are the exception: they are a fixed function of all the data.
     """
 
     def __init__(self, preparation: Preparation, indices: GraphIndices, channels: int) -> None:
         super().__init__()
         layout = preparation.layout
         families, has_plates = len(layout.families), bool(layout.columns)
-        inputs = indices.direct_slots.shape[1] * (1 + preparation.has_blanks)
+        inputs = indices.direct_slots.shape[1] * preparation.direct_channels
         inputs += indices.neighbours.shape[1] * preparation.node_features
         self.pools = nn.ModuleList(RowPool(features, channels, has_plates) for features in preparation.row_features)
         self.first = MaskedLayer(families, inputs, channels, silu)
         self.send = MaskedLayer(families, channels, _MESSAGE_CHANNELS, silu, gain=1.5) if layout.has_messages else None
-        received = layout.has_messages * (MESSAGE_HOPS + 1) * (_MESSAGE_CHANNELS + 1)
+        received = (MESSAGE_HOPS + 1) * (_MESSAGE_CHANNELS + 1) if layout.has_messages else 0
         self.second = MaskedLayer(families, channels + received, channels, silu, gain=1.5)
         self.outputs = 2 * channels
 
@@ -67,7 +67,7 @@ class Encoder(nn.Module):
         indices, families = prepared.indices, prepared.indices.all_families
         inputs = [
             read(with_spare(prepared.direct), indices.direct_slots),
-            read(with_spare(prepared.anchored), indices.neighbours),
+            read(with_spare(prepared.laplace_features), indices.neighbours),
         ]
         pools = enumerate(zip(self.pools, prepared.rows, strict=True))
         summaries = [pool(rows, k, prepared.data, indices) for k, (pool, rows) in pools if len(rows)]

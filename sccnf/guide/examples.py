@@ -1,10 +1,12 @@
 """What a guide learns from: simulated data sets, and the user's own."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from sccnf.backends.batching import sets_at_once
 from sccnf.compiler.frontend.program import ShapeSignature
 from sccnf.data.binding import Group
 from sccnf.data.designs import Designs
@@ -55,14 +57,16 @@ class Contrast:
 
 
 @torch.no_grad()
-def contrast(posterior: GuideNetwork, examples: Examples, draws: int) -> Contrast:
+def contrast(network: GuideNetwork, examples: Examples, draws: int) -> Contrast:
     prepared, known = examples.prepared, examples.u
-    context = posterior.condition(prepared)
-    u, log_q = posterior.sample(context, draws + (known is None))
-    if known is not None:
-        u, log_q = torch.cat([known, u], 1), torch.cat([posterior.log_prob(known, context), log_q])
+    context = network.condition(prepared)
+    if known is None:
+        u, log_q = network.sample(context, 1 + draws)
+    else:
+        u, log_q = network.sample(context, draws)
+        u, log_q = torch.cat([known, u], 1), torch.cat([network.log_prob(known, context), log_q])
     is_finite = u.isfinite().all(0) & log_q.isfinite()
-    u = torch.where(is_finite, u, context.centre.repeat(posterior.flow.copies, 1)[:, None])
+    u = torch.where(is_finite, u, context.centre.repeat(network.flow.copies, 1)[:, None])
     log_p = prepared.indices.instance.rough.log_joint(u[: len(prepared.indices)], prepared.data)
     return Contrast(
         prepared,
@@ -80,8 +84,10 @@ def finite_simulations(
     Leaving the others out changes no posterior: a finite data set's own density is as it was.
     """
     latents, data = [], []
-    for _ in range(_ATTEMPTS):
-        simulation, is_finite = designs.simulate(signature, group, sets, is_rough=True)
+    instance = designs.runtime.at(signature)
+    at_once = min(sets, sets_at_once(instance.elements + len(instance.graph.noise), instance.device))
+    for _ in range(_ATTEMPTS * math.ceil(sets / at_once)):
+        simulation, is_finite = designs.simulate(signature, group, at_once, is_rough=True)
         latents.append(simulation.u[..., is_finite])
         data.append(simulation.data[:, is_finite])
         if sum(part.shape[1] for part in data) >= sets:
@@ -92,16 +98,16 @@ def finite_simulations(
 
 
 def simulated_examples(
-    posterior: GuideNetwork, designs: Designs, signature: ShapeSignature, group: Group | None, sets: int
+    network: GuideNetwork, designs: Designs, signature: ShapeSignature, group: Group | None, sets: int
 ) -> Examples:
     u, data = finite_simulations(designs, signature, group, sets)
     if data.shape[1]:
-        return Examples(posterior.prepare(signature, data), posterior.augmented(u))
-    if group is None or not group.is_observed or not posterior.runtime.example.has_density:
+        return Examples(network.prepare(signature, data), network.augmented(u))
+    if group is None or not group.is_observed or not network.runtime.example.has_density:
         raise designs.nothing_finite()
-    return own_examples(posterior, group, sets)
+    return own_examples(network, group, sets)
 
 
-def own_examples(posterior: GuideNetwork, group: Group, sets: int) -> Examples:
+def own_examples(network: GuideNetwork, group: Group, sets: int) -> Examples:
     chosen, repeats = torch.randint(len(group.rows), (sets,), device=group.data.device).unique(return_inverse=True)
-    return Examples(posterior.prepare(group.signature, group.data[:, chosen])[repeats], None)
+    return Examples(network.prepare(group.signature, group.data[:, chosen])[repeats], None)

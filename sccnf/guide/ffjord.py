@@ -63,7 +63,11 @@ class Ffjord(Flow):
 
     def _solve(self, z: Tensor, times: tuple[float, float], context: Context) -> tuple[Tensor, Tensor]:
         is_learning = torch.is_grad_enabled() and self.training
-        solver = self.learning_solver if is_learning else self.training_solver if self.training else self.solver
+        solver = self.solver
+        if is_learning:
+            solver = self.learning_solver
+        elif self.training:
+            solver = self.training_solver
         velocity, conditionings = self.velocity(context, z.shape[1])
         solution = integrate(
             velocity,

@@ -11,23 +11,23 @@ from sccnf.errors import SccnfError
 from sccnf.guide.network import GuideNetwork
 
 
-def sample(posterior: GuideNetwork, bound: Bound, draws: int) -> dict[str, Tensor]:
+def sample(network: GuideNetwork, bound: Bound, draws: int) -> dict[str, Tensor]:
     """Arrays shaped (sets, draws, ...)."""
     instance, parts = bound.instance, []
     for data in bound.data.split(_sets_at_once(bound, draws), 1):
-        u, _ = posterior.sample(posterior.condition(posterior.prepare(bound.signature, data)), draws)
+        u, _ = network.sample(network.condition(network.prepare(bound.signature, data)), draws)
         parts.append(instance.results(u[: len(instance.mask)], data))
     return {name: torch.cat([part[name].movedim((-1, -2), (0, 1)) for part in parts]) for name in parts[0]}
 
 
-def log_prob(posterior: GuideNetwork, bound: Bound) -> Tensor:
+def log_prob(network: GuideNetwork, bound: Bound) -> Tensor:
     scored = bound.score()
-    if posterior.flow.copies > 1:
+    if network.flow.copies > 1:
         raise SccnfError("a flow with augmenting dimensions has no exact density of the latents alone")
     parts, sets = [], _sets_at_once(bound, 1)
     for u, data in zip(scored.u.split(sets, -1), bound.data.split(sets, -1), strict=True):
         finite = u.nan_to_num(0, 0, 0)
-        parts.append(posterior.log_prob(finite, posterior.condition(posterior.prepare(bound.signature, data)))[0])
+        parts.append(network.log_prob(finite, network.condition(network.prepare(bound.signature, data)))[0])
     return in_own_units(torch.cat(parts), bound, scored)
 
 

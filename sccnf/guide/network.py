@@ -40,7 +40,7 @@ class GuideNetwork(nn.Module):
         self.preparation = Preparation(layout, indices, settings.start, has_blanks)
         encoder, nodes = (PlainEncoder, 1) if settings.mask == "none" else (Encoder, len(layout.families))
         self.encoder = encoder(self.preparation, indices, max(channels, _FEWEST_SUMMARY_CHANNELS))
-        self.flow: Flow = Staged(layout, channels, settings.depth, self.preparation.is_anchored)
+        self.flow: Flow = Staged(layout, channels, settings.depth, self.preparation.has_laplace_start)
         if settings.flow == "ffjord":
             self.flow = Ffjord(layout, settings)
         gain = 1.0 if settings.flow == "staged" else 0.4
@@ -66,7 +66,7 @@ class GuideNetwork(nn.Module):
                 prior.centre[:0],
                 prior.spread[:0],
             )
-        if self.preparation.is_anchored:
+        if self.preparation.has_laplace_start:
             parents = [*indices.curvature.parents_by_level, indices.curvature.parents]
         conditioning = self.conditioning(self.encoder(prepared), indices.all_families)
         return Context(

@@ -17,12 +17,13 @@ class PlainEncoder(nn.Module):
     def __init__(self, preparation: Preparation, indices: GraphIndices, channels: int) -> None:
         super().__init__()
         nodes = len(preparation.layout.families)
-        inputs = len(indices.direct) * (1 + preparation.has_blanks) + nodes * preparation.node_features
+        inputs = len(indices.direct) * preparation.direct_channels + nodes * preparation.node_features
         self.first = MaskedLayer(1, inputs, channels, silu)
         self.second = MaskedLayer(1, channels, channels, silu, gain=1.5)
         self.outputs = 2 * channels
 
     def forward(self, prepared: Prepared) -> Tensor:
         """Shaped (1, outputs, sets)."""
-        own = self.first(torch.cat([prepared.direct.flatten(0, 1), prepared.anchored.flatten(0, 1)])[None], _ONLY)
+        inputs = torch.cat([prepared.direct.flatten(0, 1), prepared.laplace_features.flatten(0, 1)])
+        own = self.first(inputs[None], _ONLY)
         return torch.cat([own, self.second(own, _ONLY)], 1)

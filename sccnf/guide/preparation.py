@@ -8,24 +8,25 @@ from torch import Tensor, nn
 
 from sccnf.backends.batching import sets_at_once
 from sccnf.cnf.masked import read, with_spare
-from sccnf.compiler.analysis.plates import Layout
+from sccnf.compiler.analysis.plates import Layout, Pool
 from sccnf.data.binding import Group
 from sccnf.data.observations import unconstrained_data
 from sccnf.guide.indices import GraphIndices
 from sccnf.guide.least_squares import LeastSquares
 from sccnf.guide.pooling import pooled_sums
-from sccnf.guide.scaling import FEWEST_TABLE_VALUES, Scaler, squash
+from sccnf.guide.scaling import FEWEST_TABLE_VALUES, Scaler, squash, thinned
 from sccnf.laplace.approximation import Laplace, fit_laplace, with_funnels
 from sccnf.laplace.curvature import Curvature
 from sccnf.laplace.gaussian import Gaussian
 
-_ANCHOR_ITERATIONS = 20
+_SCORING_ITERATIONS = 20
 _STARTING_POINTS = 8
 _VAGUE = 10.0
 _SLOPE_FEATURES = 4
 _PROBES = (-2.0, 2.0)
 _MOST_PROBED = 12
 _LEAST_FEATURE_SPREAD = 0.125
+_SCALED_VALUES, _FEWEST_SCALED_SETS = 200_000, 128  # the data that one scaler is fitted to
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Prepared:
     Attributes:
         direct: (direct data, channels, sets).
         rows: For each pooled statement, (rows, features, sets). The last feature is 1 for a row that counts.
-        anchored: What the anchor says of each node, (nodes, features, sets).
+        laplace_features: What the Laplace approximation says of each node, (nodes, features, sets).
     """
 
     indices: GraphIndices
@@ -43,7 +44,7 @@ class Prepared:
     start: Gaussian
     direct: Tensor
     rows: tuple[Tensor, ...]
-    anchored: Tensor
+    laplace_features: Tensor
 
     def __len__(self) -> int:
         return self.data.shape[-1]
@@ -66,8 +67,13 @@ def _combine(parts: Sequence[Prepared], function: Callable[[Sequence[Tensor]], T
         Gaussian.combine([part.start for part in parts], function),
         function([part.direct for part in parts]),
         tuple(function(tensors) for tensors in zip(*(part.rows for part in parts), strict=True)),
-        function([part.anchored for part in parts]),
+        function([part.laplace_features for part in parts]),
     )
+
+
+def _row_features(pool: Pool) -> int:
+    """A row's values and data parents, its place unless that is moot, and whether it counts."""
+    return pool.values + pool.parents + (1 if pool.is_exchangeable else 2)
 
 
 def _typical_data(simulated: Tensor, table: Group | None) -> Tensor:
@@ -88,14 +94,20 @@ class Preparation(nn.Module):
     def __init__(self, layout: Layout, indices: GraphIndices, start: str, has_blanks: bool) -> None:
         super().__init__()
         families = len(layout.families)
-        self.layout, self.is_anchored, self.has_blanks = layout, start == "anchor", has_blanks
+        self.layout, self.has_blanks = layout, has_blanks
+        self.has_laplace_start = start == "anchor"
+        self.direct_channels = 2 if has_blanks else 1  # the value, and whether it is blank
         self.is_probed = not layout.columns and families <= _MOST_PROBED
         self.slope_features = min(_SLOPE_FEATURES, layout.width)
-        self.node_features = self.is_anchored * (3 + self.slope_features + len(_PROBES) * self.is_probed)
-        self.row_features = [pool.values + pool.parents + 2 - pool.is_exchangeable for pool in layout.pools.values()]
+        self.node_features = 0
+        if self.has_laplace_start:
+            self.node_features = 3 + self.slope_features
+            if self.is_probed:
+                self.node_features += len(_PROBES)
+        self.row_features = [_row_features(pool) for pool in layout.pools.values()]
         self.latents, self.direct = Scaler(families), Scaler(len(layout.direct))
         self.rows = nn.ModuleList(Scaler(pool.values + pool.parents) for pool in layout.pools.values())
-        self.anchored = Scaler(families, self.node_features)
+        self.anchored = Scaler(families, self.node_features)  # of the Laplace features; files know it by this name
         self.register_buffer("starting_points", torch.zeros(families, _STARTING_POINTS, dtype=torch.float64))
         linear_features = layout.width + layout.direct_slots.shape[1] + len(layout.pools)
         self.least_squares = LeastSquares(families, linear_features) if start == "least-squares" else None
@@ -128,15 +140,18 @@ class Preparation(nn.Module):
                 seen[is_input.nonzero()[:, 0]] = torch.nan
             features = torch.cat([with_spare(standard)[indices.parents], self._linear_features(indices, seen)], 1)
             self.least_squares.fit(features, standard, indices.families)
-        if self.is_anchored:
+        if self.has_laplace_start:
             some = simulated if is_scarce else typical
-            self._fit_anchor_scaler(indices, some[:, : min(256, self._sets_at_once(indices))], table is not None)
+            self._fit_laplace_scaler(indices, some[:, : min(256, self._sets_at_once(indices))], table is not None)
 
     def _fit_data_scalers(
         self, indices: GraphIndices, typical: Tensor, simulated: Tensor, table: Group | None, is_input: Tensor
     ) -> None:
-        typical, simulated = self._values(indices, typical), self._values(indices, simulated)
-        own = None if table is None else self._values(indices, table.data)
+        sets = max(
+            _FEWEST_SCALED_SETS, _SCALED_VALUES // max(1, indices.direct.numel(), *(x.numel() for x in indices.rows))
+        )
+        typical, simulated = self._values(indices, typical[:, :sets]), self._values(indices, simulated[:, :sets])
+        own = None if table is None else self._values(indices, thinned(table.data, sets))
         # Each scaler's data, as numbers in a table of (columns, rows).
         numbers = [indices.direct[:, None], *(rows.T for rows in indices.rows)]
         for scaler, index in zip([self.direct, *self.rows], numbers, strict=True):
@@ -146,10 +161,10 @@ class Preparation(nn.Module):
             else:
                 scaler.fit_data(typical[index], simulated[index], own[index], is_input[index].any(1))
 
-    def _fit_anchor_scaler(self, indices: GraphIndices, data: Tensor, reads_table: bool) -> None:
+    def _fit_laplace_scaler(self, indices: GraphIndices, data: Tensor, reads_table: bool) -> None:
         if not data.shape[1]:
             return
-        features = self._anchor_features(indices, data, self.anchor(indices, data))[1]
+        features = self._laplace_features(indices, data, self.laplace(indices, data))[1]
         self.anchored.fit_families(features, indices.families)
         if reads_table:
             # All features but the mode have no units, and may be all but exact functions of the inputs.
@@ -160,9 +175,10 @@ class Preparation(nn.Module):
     def _choose_starting_points(self, indices: GraphIndices) -> None:
         """The prior's median; the same with 0 where it is vague, as its median may be absurd; and some more."""
         centre, spread = self.latents.centre, self.latents.spread
-        # In a hierarchy the densest point would be whichever has the smallest scales, so there are no more.
-        offsets = 0.8 * torch.randn_like(self.starting_points) * (not indices.curvature.has_scales)
+        offsets = 0.8 * torch.randn_like(self.starting_points)
         offsets[:, 0] = 0
+        if indices.curvature.has_scales:  # the densest point would be whichever has the smallest scales
+            offsets.zero_()
         self.starting_points.copy_(centre + spread * offsets)
         self.starting_points[:, 1:2] = centre.masked_fill((spread > _VAGUE) & (centre.abs() < 2 * spread), 0)
 
@@ -172,7 +188,8 @@ class Preparation(nn.Module):
             [self._prepare(indices, part) for part in data.split(self._sets_at_once(indices), 1)]
         )
 
-    def anchor(self, indices: GraphIndices, data: Tensor) -> Laplace:
+    def laplace(self, indices: GraphIndices, data: Tensor) -> Laplace:
+        """Each data set's Laplace approximation, by Fisher scoring from the best of the starting points."""
         points = self.starting_points[indices.families, :, None]
         best = (
             indices.instance.rough.log_joint(points.expand(-1, -1, data.shape[1]), data)
@@ -180,7 +197,11 @@ class Preparation(nn.Module):
             .argmax(0)
         )
         return fit_laplace(
-            indices.curvature, data, points[:, None, best, 0], self.latents.spread[indices.families], _ANCHOR_ITERATIONS
+            indices.curvature,
+            data,
+            points[:, None, best, 0],
+            self.latents.spread[indices.families],
+            _SCORING_ITERATIONS,
         )
 
     def _sets_at_once(self, indices: GraphIndices) -> int:
@@ -198,16 +219,19 @@ class Preparation(nn.Module):
         for scaler, index, pool in zip(self.rows, indices.rows, self.layout.pools.values(), strict=True):
             standard = scaler(values[index])
             counts = (~standard[:, :1].isnan() if pool.values else torch.ones_like(standard[:, :1])).float()
-            places = torch.linspace(-1.7, 1.7, len(index), device=data.device)[:, None, None].expand_as(counts)
-            rows.append(torch.cat([squash(standard).float(), *([] if pool.is_exchangeable else [places]), counts], 1))
+            columns = [squash(standard).float()]
+            if not pool.is_exchangeable:
+                places = torch.linspace(-1.7, 1.7, len(index), device=data.device)
+                columns.append(places[:, None, None].expand_as(counts))
+            rows.append(torch.cat([*columns, counts], 1))
 
-        anchored = direct.new_zeros(len(indices), 0, data.shape[1])
+        features = direct.new_zeros(len(indices), 0, data.shape[1])
         centre, spread = self.latents.centre[indices.families], self.latents.spread[indices.families]
         if not len(indices):
             start = Gaussian(centre, centre[:, None], spread)
-        elif self.is_anchored:
-            start, anchored = self._anchor_features(indices, data, self.anchor(indices, data))
-            anchored = self.anchored(anchored, indices.families)
+        elif self.has_laplace_start:
+            start, features = self._laplace_features(indices, data, self.laplace(indices, data))
+            features = self.anchored(features, indices.families)
         elif self.least_squares is not None:
             offset, slopes, scale = self.least_squares(self._linear_features(indices, data), indices.families)
             slopes = slopes * spread[:, None] * with_spare(1 / spread)[indices.parents]
@@ -215,7 +239,7 @@ class Preparation(nn.Module):
             start = Gaussian(offset, slopes, spread * scale)
         else:
             start = Gaussian(centre, spread.new_zeros(len(indices), self.layout.width, 1), spread)
-        return Prepared(indices, data, start, torch.stack(channels, 1), tuple(rows), squash(anchored).float())
+        return Prepared(indices, data, start, torch.stack(channels, 1), tuple(rows), squash(features).float())
 
     def _linear_features(self, indices: GraphIndices, data: Tensor) -> Tensor:
         """What least squares sees of the data: each direct value, and each pool's mean value."""
@@ -227,8 +251,8 @@ class Preparation(nn.Module):
             features.append(sums[:, :1] / sums[:, 1:].clamp(min=1))
         return torch.cat(features, 1)
 
-    def _anchor_features(self, indices: GraphIndices, data: Tensor, anchor: Laplace) -> tuple[Gaussian, Tensor]:
-        pattern, factor, centre = indices.curvature, anchor.factor, anchor.centre
+    def _laplace_features(self, indices: GraphIndices, data: Tensor, laplace: Laplace) -> tuple[Gaussian, Tensor]:
+        pattern, factor, centre = indices.curvature, laplace.factor, laplace.centre
         scale, spread = factor.variances.sqrt(), pattern.marginal_variances(factor).sqrt()
         correlations = (factor.slopes * with_spare(spread)[pattern.parents] / spread[:, None])[:, : self.slope_features]
         absent = centre.new_zeros(len(indices), self.slope_features - correlations.shape[1], data.shape[1])
@@ -237,11 +261,11 @@ class Preparation(nn.Module):
             # How far the density is from the Gaussian along each of its axes tells of skew and tails.
             steps = centre.new_tensor(_PROBES)
             moves = (torch.diag_embed(scale.T).permute(1, 2, 0)[:, :, None] * steps[:, None]).flatten(1, 2)
-            drop = anchor.log_prob - indices.instance.rough.log_joint(
+            drop = laplace.log_prob - indices.instance.rough.log_joint(
                 centre[:, None] + pattern.propagate(factor, moves), data
             )
             features.append(
                 squash(drop.unflatten(0, (len(indices), -1)).nan_to_num(0, 1e6, 0) / (steps**2 / 8)[:, None])
             )
-        start = replace(anchor.gaussian(pattern), centre=centre, spread=spread)
+        start = replace(laplace.gaussian(pattern), centre=centre, spread=spread)
         return with_funnels(start, indices.curvature, data, centre), torch.cat(features, 1)

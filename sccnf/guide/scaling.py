@@ -6,6 +6,8 @@ from torch import Tensor, nn
 from sccnf.backends.native.flow import LARGEST_INPUT
 
 FEWEST_TABLE_VALUES = 10  # statistics of fewer data sets, or of fewer distinct values, come too close to one of them
+_MOST_SORTED = 16_384  # values; their quartiles are then good to 1% of the spread
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 def arcsinh(x: Tensor) -> Tensor:
@@ -19,8 +21,18 @@ def squash(x: Tensor) -> Tensor:
     return arcsinh(x.nan_to_num(0.0).clamp(-LARGEST_INPUT, LARGEST_INPUT))
 
 
+def thinned(samples: Tensor, most: int) -> Tensor:
+    """At most so many entries of the last axis, none twice, spread over it in a way that follows no period."""
+    count = samples.shape[-1]
+    if count <= most:
+        return samples
+    places = torch.arange(most, dtype=torch.float64, device=samples.device) * _GOLDEN_RATIO % 1
+    return samples.index_select(-1, (places * count).long().unique())
+
+
 def robust_moments(samples: Tensor) -> tuple[Tensor, Tensor]:
     """Centre and spread along the last axis, from quantiles: moments need not exist. Blanks are ignored."""
+    samples = thinned(samples, _MOST_SORTED)
     ordered = samples.masked_fill(~samples.isfinite(), torch.inf).sort(-1).values
     count = ordered.isfinite().sum(-1, keepdim=True)
     levels = samples.new_tensor([0, 0.02, 0.25, 0.5, 0.75, 0.98, 1])
@@ -75,7 +87,8 @@ def data_moments(typical: Tensor, simulated: Tensor, table: Tensor, is_input: Te
 
 def _is_constant(samples: Tensor) -> Tensor:
     """Whether no two finite values along the last axis differ."""
-    return ~(samples.sort(-1).values.diff() > 0).any(-1)
+    is_blank = samples.isnan()
+    return samples.masked_fill(is_blank, -torch.inf).amax(-1) <= samples.masked_fill(is_blank, torch.inf).amin(-1)
 
 
 class Scaler(nn.Module):

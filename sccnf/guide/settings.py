@@ -15,7 +15,8 @@ class Settings:
     """What `sccnf train` takes besides its budget.
 
     Attributes:
-        start: The Gaussian that the flow corrects. ``auto`` lets a short trial choose between the first two.
+        start: The Gaussian that the flow corrects. ``anchor`` is the Laplace approximation, and ``auto`` lets a
+            short trial choose between that and least squares.
         width: Hidden channels for each latent, or in all if there is no mask; 0 for the flow's default.
         depth: Hidden layers that read the latents.
         augment: Extra dimensions for each latent of an ``ffjord`` flow.
@@ -42,8 +43,13 @@ class Settings:
         if self.mask == "none" and self.flow != "ffjord":
             raise SccnfError("only the `ffjord` flow can do without a mask: use the `dense` one")
         if self.start == "anchor" and self.mask == "random":
-            raise SccnfError("the anchor needs every edge of the faithful mask, which a random mask lacks")
+            raise SccnfError("the Laplace start needs every edge of the faithful mask, which a random mask lacks")
 
     @property
     def channels(self) -> int:
-        return self.width or (32 if self.flow == "staged" else 64 if self.mask == "none" else 16)
+        """The ``width``, or the flow's default for it."""
+        if self.width:
+            return self.width
+        if self.flow == "staged":
+            return 32
+        return 64 if self.mask == "none" else 16

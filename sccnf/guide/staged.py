@@ -31,10 +31,11 @@ class Staged(Flow):
     lowest: Tensor
     widths: Tensor
 
-    def __init__(self, layout: Layout, channels: int, depth: int, is_anchored: bool) -> None:
+    def __init__(self, layout: Layout, channels: int, depth: int, has_laplace_start: bool) -> None:
         super().__init__()
         families, self.conditioning_channels = len(layout.families), channels
-        self.first = MaskedLayer(families, layout.width * (1 + is_anchored), channels, _silu)
+        frames = 2 if has_laplace_start else 1  # see `_frames`
+        self.first = MaskedLayer(families, layout.width * frames, channels, _silu)
         self.hidden = nn.ModuleList(
             MaskedLayer(families, channels, channels, _silu, gain=1.5) for _ in range(depth - 1)
         )
@@ -82,7 +83,7 @@ class Staged(Flow):
             return self.native(context).from_noise(noise)
         indices, start, dtype = context.indices, context.start, self.widths.dtype
         u = noise.new_zeros(len(indices) + 1, *noise.shape[1:])
-        known = noise.new_zeros(len(u), 1 + (start.centre is not None), *noise.shape[1:], dtype=dtype)
+        known = noise.new_zeros(len(u), len(_frames(context)), *noise.shape[1:], dtype=dtype)
         log_det = noise.new_zeros(noise.shape[1:])
         for level, (nodes, families) in enumerate(indices.levels):
             # The first level has no parents, so its layers run once for all draws.

@@ -16,6 +16,7 @@ from sccnf.guide.preparation import Prepared
 
 _DRAWS = 3
 _SETS = {"staged": 128, "ffjord": 64}
+_MORE_ON_A_GPU = 8
 _STEPS_PER_BLOCK = 8
 _REUSE = 4
 _SHUFFLED_BLOCKS = 3  # so that consecutive steps see different signatures
@@ -35,18 +36,21 @@ class _Held:
 class GuideTask:
     """Works through *blocks* of data sets, each of one signature and good for several steps.
 
-    Simulating, anchoring and drawing then run on large batches, and their cost is shared. An anchored
-    block is used several times, each time with new draws.
+    Simulating, finding modes and drawing then run on large batches, and their cost is shared. A block that
+    was costly to make is used several times, each time with new draws.
     """
 
-    def __init__(self, posterior: GuideNetwork, designs: Designs) -> None:
-        self.posterior, self.designs = posterior, designs
-        self.has_density = posterior.runtime.example.has_density
-        self.objective = posterior.settings.objective if self.has_density else "forward"
+    def __init__(self, network: GuideNetwork, designs: Designs) -> None:
+        self.network, self.designs = network, designs
+        self.has_density = network.runtime.example.has_density
+        self.objective = network.settings.objective if self.has_density else "forward"
         self.score_name = "symmetric KL" if self.has_density else "-log q"
         self.simulations = 0
-        self._reuse = _REUSE if posterior.preparation.is_anchored else 1
-        self._reuse *= _REUSE if posterior.runtime.at(posterior.reference).ode_states else 1
+        self._reuse = 1
+        if network.preparation.has_laplace_start:
+            self._reuse *= _REUSE
+        if network.runtime.at(network.reference).ode_states:
+            self._reuse *= _REUSE
         self._kept: deque[Examples] = deque(maxlen=_KEPT_BLOCKS)
         self._own: list[Examples] = []
         self._batches: list[Contrast] = []
@@ -61,7 +65,7 @@ class GuideTask:
         batch = self._batches.pop()
         if self.objective == "backward":
             return self._backward_loss(batch.prepared)
-        log_q = self.posterior.log_prob(batch.u, self.posterior.condition(batch.prepared))
+        log_q = self.network.log_prob(batch.u, self.network.condition(batch.prepared))
         if len(log_q) == 1:
             return forward_loss(log_q)
         return contrastive_loss(log_q, batch.log_p, batch.log_proposal, self.objective)
@@ -71,36 +75,33 @@ class GuideTask:
         for held in self._held_out:
             if self.has_density:
                 try:
-                    terms = contrast(self.posterior, held.examples, _HELD_OUT_DRAWS).symmetric_kl()
+                    terms = contrast(self.network, held.examples, _HELD_OUT_DRAWS).symmetric_kl()
                 except SolverError:
                     return float("inf")
                 terms = terms.clamp(max=_WORST_SCORE + len(held.examples.prepared.indices))
             else:
                 assert held.examples.u is not None
-                terms = -self.posterior.log_prob(held.examples.u, self.posterior.condition(held.examples.prepared))
+                terms = -self.network.log_prob(held.examples.u, self.network.condition(held.examples.prepared))
             total += held.weight * trimmed_mean(terms)
         return total / sum(held.weight for held in self._held_out)
 
     def _backward_loss(self, prepared: Prepared) -> Tensor:
-        posterior, indices = self.posterior, prepared.indices
-        context = posterior.condition(prepared)
-        noise = posterior.noise(context, 1)
-        u, log_det = posterior.from_noise(noise, context)
+        network, indices = self.network, prepared.indices
+        context = network.condition(prepared)
+        noise = network.noise(context, 1)
+        u, log_det = network.from_noise(noise, context)
         u.register_hook(lambda gradient: gradient.nan_to_num(0, 0, 0))
         return backward_loss(
             log_normal(noise) - log_det - log_normal(u[len(indices) :]),
             indices.instance.rough.log_joint(u[: len(indices)], prepared.data),
-            lambda: posterior.log_prob(u.detach().nan_to_num(0, 0, 0), context),
+            lambda: network.log_prob(u.detach().nan_to_num(0, 0, 0), context),
         )
 
     def _batch_sets(self, signature: ShapeSignature, points: int) -> int:
-        indices = self.posterior.indices(signature)
-        sets = (
-            _SETS[self.posterior.settings.flow]
-            * (1 + _DRAWS)
-            // points
-            * (8 if self.posterior.runtime.device.type == "cuda" else 1)
-        )
+        indices = self.network.indices(signature)
+        sets = _SETS[self.network.settings.flow] * (1 + _DRAWS) // points
+        if self.network.runtime.device.type == "cuda":
+            sets *= _MORE_ON_A_GPU
         rows = sum(map(len, indices.rows))
         return max(
             2,
@@ -113,22 +114,26 @@ class GuideTask:
         for _ in range(count):
             signature, group = designs.choose()
             sets = max(4, min(_HELD_OUT_SETS, 4 * self._batch_sets(signature, 1 + _DRAWS)) // count)
-            held.append(_Held(simulated_examples(self.posterior, designs, signature, group, sets), 1 - _OWN_SHARE))
+            held.append(_Held(simulated_examples(self.network, designs, signature, group, sets), 1 - _OWN_SHARE))
             if group is not None and group.is_observed and self.has_density:
-                held.append(_Held(own_examples(self.posterior, group, max(4, sets // 4)), _OWN_SHARE))
+                held.append(_Held(own_examples(self.network, group, max(4, sets // 4)), _OWN_SHARE))
         return held
 
     def _next_block(self, done: float) -> list[Contrast]:
-        # Without an anchor, simulations are cheap and q is far off, so the truths alone teach faster at first.
+        # With no Laplace start, simulations are cheap and q is far off, so the truths alone teach faster at first.
         is_early = (
-            self.objective == "symmetric" and not self.posterior.preparation.is_anchored and done < _FORWARD_SHARE
+            self.objective == "symmetric" and not self.network.preparation.has_laplace_start and done < _FORWARD_SHARE
         )
-        draws = 0 if self.objective == "forward" or is_early else 1 if self.objective == "backward" else _DRAWS
+        draws = _DRAWS
+        if self.objective == "forward" or is_early:
+            draws = 0
+        elif self.objective == "backward":
+            draws = 1
         examples = self._next_examples(1 + draws)
         if not len(examples.prepared.indices):  # an empty plate has left nothing to learn
             return []
         if draws == _DRAWS or examples.u is None:
-            block = contrast(self.posterior, examples, _DRAWS)
+            block = contrast(self.network, examples, _DRAWS)
             examples.u = block.refresh()
         else:
             block = Contrast(examples.prepared, examples.u, *torch.zeros_like(examples.u[:1]).expand(2, -1, -1))
@@ -143,14 +148,14 @@ class GuideTask:
             if len(self._own) < min(_KEPT_BLOCKS, len(designs.groups) + rows // (_SETS["staged"] * _STEPS_PER_BLOCK)):
                 own = designs.choose_group()
                 sets = _STEPS_PER_BLOCK * self._batch_sets(own.signature, points)
-                self._own.append(own_examples(self.posterior, own, sets))
+                self._own.append(own_examples(self.network, own, sets))
             self._own.append(self._own.pop(0))
             return self._own[-1]
         self._blocks += 1
         if len(self._kept) < 2 or self._blocks % self._reuse == 0:
             signature, group = designs.choose()
             sets = _STEPS_PER_BLOCK * self._batch_sets(signature, points)
-            self._kept.append(simulated_examples(self.posterior, designs, signature, group, sets))
+            self._kept.append(simulated_examples(self.network, designs, signature, group, sets))
             self.simulations += sets
             return self._kept[-1]
         return self._kept[int(torch.randint(len(self._kept), ()))]

@@ -26,8 +26,9 @@ from sccnf.training.soap import Soap
 _RATE = {"staged": 8e-3, "ffjord": 2e-2}
 _MAX_GRADIENT_NORM = 5.0
 _PILOT_SETS, _PILOT_ELEMENTS = 4096, 4_000_000
+_PILOT_NOISE = 64_000_000  # values, which take about a second to draw
 _TRIAL_SETS = 192
-_MOST_STRAYS = {"staged": 0.12, "ffjord": 0.0}  # a bounded velocity cannot fetch mass from a far hill
+_MOST_STRAYS = {"staged": 0.12, "ffjord": 0.0}  # a bounded velocity cannot fetch mass from a far mode
 # What one nat of symmetric KL costs in answering one data set, counted in training steps: at least this,
 # and one for each node, since larger posteriors fall to the costly rungs sooner.
 _STEPS_PER_NAT = 3.0
@@ -87,22 +88,22 @@ def train(
         time.perf_counter(),
     )
     with seeded(settings.seed, designs.runtime.device):
-        posterior, history, simulations = _with_start(designs, settings), History(), 0
-        if len(posterior.indices(designs.largest)):
-            task, saving = GuideTask(posterior, designs), None
+        network, history, simulations = _with_start(designs, settings), History(), 0
+        if len(network.indices(designs.largest)):
+            task, saving = GuideTask(network, designs), None
             if checkpoint is not None:
                 identity = {**asdict(settings), "model or data": fingerprint(designs)}
-                saving = Checkpoint(checkpoint, {"guide": posterior}, identity, resume, from_format_1=renamed_weights)
+                saving = Checkpoint(checkpoint, {"guide": network}, identity, resume, from_format_1=renamed_weights)
             if schedule.seconds is not None:  # setting up is part of the budget
                 schedule.seconds = max(schedule.seconds / 2, schedule.seconds - (time.perf_counter() - started))
-            optimizer = Soap(posterior.parameters(), _RATE[settings.flow])
+            optimizer = Soap(network.parameters(), _RATE[settings.flow])
             history = fit(
                 task, optimizer, schedule, max_gradient_norm=_MAX_GRADIENT_NORM, progress=progress, checkpoint=saving
             )
             simulations = sum(current_group().gather(task.simulations))
     ending = "These count as impossible; the prior is not renormalised" if program.has_density else "These are left out"
     designs.warn_of_failures(ending)
-    return Trained(posterior.eval().requires_grad_(False), designs.size_ranges(), history, simulations)
+    return Trained(network.eval().requires_grad_(False), designs.size_ranges(), history, simulations)
 
 
 def calibrated(designs: Designs, settings: Settings, rules: LayoutRules = DEFAULT_RULES) -> GuideNetwork:
@@ -113,43 +114,48 @@ def calibrated(designs: Designs, settings: Settings, rules: LayoutRules = DEFAUL
     if resized is not None and settings.mask != "faithful":
         raise SccnfError(f"a {settings.mask} mask needs fixed sizes: give them with --set")
     layout = plan_layout(instance.mask, resized, rules)
-    posterior = GuideNetwork(designs.runtime, signature, settings, designs.has_blanks, layout)
-    indices, group = posterior.indices(signature), designs.group_at(signature)
+    network = GuideNetwork(designs.runtime, signature, settings, designs.has_blanks, layout)
+    indices, group = network.indices(signature), designs.group_at(signature)
     sets = max(8, min(_PILOT_SETS, _PILOT_ELEMENTS // indices.instance.elements))
+    sets = min(sets, max(8, _PILOT_NOISE // max(1, len(instance.graph.noise))))
     u, simulated = finite_simulations(designs, signature, group, sets)
     if not simulated.shape[1] and (group is None or not group.is_observed):
         raise designs.nothing_finite()
-    posterior.preparation.calibrate(indices, u[:, 0], simulated, group)
-    return posterior
+    network.preparation.calibrate(indices, u[:, 0], simulated, group)
+    return network
 
 
 def _with_start(designs: Designs, settings: Settings) -> GuideNetwork:
-    can_anchor = Curvature.is_affordable(designs.runtime.at(designs.largest))
-    if settings.start == "anchor" and not can_anchor:
-        raise SccnfError("this model cannot be anchored: it has no density, or its cliques are too large")
+    has_laplace = Curvature.is_affordable(designs.runtime.at(designs.largest))
+    if settings.start == "anchor" and not has_laplace:
+        raise SccnfError(
+            "this model can have no Laplace start (`anchor`): it has no density, or its cliques are too large"
+        )
     if settings.start != "auto":
         return calibrated(designs, settings)
-    if can_anchor and settings.mask == "faithful":
-        anchored = calibrated(designs, replace(settings, start="anchor"))
-        if anchored.layout.columns or stray_share(anchored, designs) <= _MOST_STRAYS[settings.flow]:
-            return anchored
+    if has_laplace and settings.mask == "faithful":
+        network = calibrated(designs, replace(settings, start="anchor"))
+        if network.layout.columns or stray_share(network, designs) <= _MOST_STRAYS[settings.flow]:
+            return network
     return calibrated(designs, replace(settings, start="least-squares"))
 
 
-def stray_share(posterior: GuideNetwork, designs: Designs) -> float:
-    """How often the true latents lie on another hill than the anchor's. A start that hops between hills
-    as the data change is harder to correct than one that spans them."""
+def stray_share(network: GuideNetwork, designs: Designs) -> float:
+    """How often the true latents lie near another mode than the Laplace start's.
+
+    A start that hops between modes as the data change is harder to correct than one that spans them.
+    """
     signature = designs.largest
-    indices, preparation = posterior.indices(signature), posterior.preparation
+    indices, preparation = network.indices(signature), network.preparation
     sets = max(8, min(_TRIAL_SETS, _PILOT_ELEMENTS // indices.instance.work))
     u, data = finite_simulations(designs, signature, designs.group_at(signature), sets)
     if not data.shape[1] or indices.curvature.has_scales:
-        return 0.0  # a funnel has one hill, which climbs approach too slowly to meet on
-    anchor, pattern = preparation.anchor(indices, data), indices.curvature
+        return 0.0  # a funnel has one mode, which climbs approach too slowly to meet on
+    start, pattern = preparation.laplace(indices, data), indices.curvature
     from_truth = fit_laplace(indices.curvature, data, u, preparation.latents.spread[indices.families], 20)
-    distance = anchor.gaussian(pattern).whiten(from_truth.centre[:, None], pattern.parents)[0][:, 0].square().sum(0)
-    # Where the anchor's climb merely stalled far below, as on a vague prior's wilder draws, no start does better.
-    is_rival = from_truth.log_prob - anchor.log_prob < 100
+    distance = start.gaussian(pattern).whiten(from_truth.centre[:, None], pattern.parents)[0][:, 0].square().sum(0)
+    # Where the start's climb merely stalled far below, as on a vague prior's wilder draws, no start does better.
+    is_rival = from_truth.log_prob - start.log_prob < 100
     return float(((distance > 9 + len(indices)) & is_rival).double().mean())
 
 

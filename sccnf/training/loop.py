@@ -84,7 +84,10 @@ def fit(
     processes, bar = current_group(), progress_bar("training", progress, unit=" steps", initial=history.steps)
     if processes.size > 1:
         schedule.seconds = processes.gather(schedule.seconds)[0]
-        processes.follow_leader([*weights_of(optimizer), *(average.model.parameters() if average else ())])
+        weights = weights_of(optimizer)
+        if average:
+            weights += average.model.parameters()
+        processes.follow_leader(weights)
         reseed(int(torch.randint(2**31, ())) + processes.rank, step.device)
 
     def save() -> None:
@@ -116,7 +119,10 @@ def fit(
             if _review_is_due(history):
                 review()
                 schedule.review(history.records)
-            bar.total = schedule.steps or (max(history.steps, round(history.steps / done)) if done else None)
+            if schedule.steps:
+                bar.total = schedule.steps
+            elif done:
+                bar.total = max(history.steps, round(history.steps / done))
             bar.update()
             if checkpoint and (is_stopping or history.seconds - saved_at >= checkpoint.every_seconds):
                 saved_at = history.seconds

@@ -74,6 +74,6 @@ class Schedule:
         return min(1.0, (step + 1) / self.warmup_steps, (1 - done) / self.cooling_share)
 
     def review(self, records: Sequence[Record]) -> None:
-        """Gaussian cooling down if the end is open and training no longer pays."""
+        """Start cooling down if the end is open and training no longer pays."""
         if self.seconds is None and self.steps is None and self.plateau.reached(records):
             self.steps = math.ceil(records[-1].step / (1 - self.cooling_share))

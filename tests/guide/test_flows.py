@@ -30,36 +30,36 @@ for j in range({groups}) {{
 def scrambled(source, size=0.25, rules=DEFAULT_RULES, **settings):
     settings = Settings(**{"start": "least-squares", **settings})
     runtime = sccnf.compile_source(source)._binder("cpu", settings.mask).runtime
-    posterior = calibrated(Designs(runtime, None), settings, rules).eval()
+    network = calibrated(Designs(runtime, None), settings, rules).eval()
     with torch.no_grad():
-        for weight in posterior.flow.parameters():
+        for weight in network.flow.parameters():
             weight += (
                 size
                 * torch.randn_like(weight)
                 / (weight.shape[-1] ** 0.5 if weight.ndim == 3 and weight.numel() else 2)
             )
-    posterior.flow.double()
-    posterior.conditioning.register_forward_hook(lambda module, inputs, output: output.double())
+    network.flow.double()
+    network.conditioning.register_forward_hook(lambda module, inputs, output: output.double())
     if settings.flow == "ffjord":
-        posterior.flow.solver = Solver(tolerance=1e-8)
-    return posterior
+        network.flow.solver = Solver(tolerance=1e-8)
+    return network
 
 
-def conditioned(posterior, sets=1):
-    data = posterior.runtime.at(ShapeSignature()).simulate(sets, {}).data
-    return posterior.condition(posterior.prepare(ShapeSignature(), data))
+def conditioned(network, sets=1):
+    data = network.runtime.at(ShapeSignature()).simulate(sets, {}).data
+    return network.condition(network.prepare(ShapeSignature(), data))
 
 
 @pytest.mark.parametrize("flow", FLOWS)
 @pytest.mark.parametrize("start", ["anchor", "least-squares", "prior"])
 def test_density_integrates_to_one_and_is_that_of_the_draws(flow, start):
-    posterior = scrambled(BANANA, flow=flow, start=start)
+    network = scrambled(BANANA, flow=flow, start=start)
     with torch.no_grad():
-        context = conditioned(posterior)
-        draws = posterior.sample(context, 10_000)[0][..., 0]
+        context = conditioned(network)
+        draws = network.sample(context, 10_000)[0][..., 0]
         axes = [torch.linspace(x.mean() - 9 * x.std(), x.mean() + 9 * x.std(), 150).double() for x in draws]
         grid = torch.cartesian_prod(*axes).T
-        masses = posterior.log_prob(grid[..., None], context)[:, 0].exp() * axes[0].diff()[0] * axes[1].diff()[0]
+        masses = network.log_prob(grid[..., None], context)[:, 0].exp() * axes[0].diff()[0] * axes[1].diff()[0]
     assert masses.sum() == pytest.approx(1, abs=2e-3)
     assert ((grid @ masses - draws.mean(1)).abs() < 0.05 * draws.std(1)).all()
     torch.testing.assert_close(torch.cov(grid, aweights=masses).diagonal(), draws.var(1), rtol=0.15, atol=0)
@@ -68,27 +68,27 @@ def test_density_integrates_to_one_and_is_that_of_the_draws(flow, start):
 @pytest.mark.parametrize("flow", FLOWS)
 @pytest.mark.parametrize(("mask", "groups"), [("faithful", 2), ("dense", 2), ("random", 2), ("faithful", 17)])
 def test_sampling_and_density_agree_with_each_other_and_with_autograd(flow, mask, groups):
-    posterior = scrambled(FOREST.format(groups=groups), flow=flow, mask=mask)
-    context = conditioned(posterior, sets=3)
-    noise = posterior.noise(context, 4)
-    u, log_q = posterior.transport(noise, context)
-    torch.testing.assert_close(posterior.log_prob(u, context), log_q, atol=1e-5, rtol=0)
+    network = scrambled(FOREST.format(groups=groups), flow=flow, mask=mask)
+    context = conditioned(network, sets=3)
+    noise = network.noise(context, 4)
+    u, log_q = network.transport(noise, context)
+    torch.testing.assert_close(network.log_prob(u, context), log_q, atol=1e-5, rtol=0)
     if groups == 2:
-        point, one = u[:, :1, :1], conditioned(posterior)
-        jacobian = torch.autograd.functional.jacobian(lambda x: posterior.to_noise(x, one)[0], point, vectorize=False)
+        point, one = u[:, :1, :1], conditioned(network)
+        jacobian = torch.autograd.functional.jacobian(lambda x: network.to_noise(x, one)[0], point, vectorize=False)
         expected = -torch.linalg.slogdet(jacobian.view(len(u), len(u))).logabsdet
-        assert posterior.to_noise(point, one)[1].item() == pytest.approx(expected.item(), abs=1e-4)
+        assert network.to_noise(point, one)[1].item() == pytest.approx(expected.item(), abs=1e-4)
 
 
-def reach(posterior):
+def reach(network):
     """Which latents and data each node's noise moves with, by autograd, laid out like the mask."""
-    instance = posterior.runtime.at(ShapeSignature())
-    simulation, indices = instance.simulate(1, {}), posterior.indices(ShapeSignature())
+    instance = network.runtime.at(ShapeSignature())
+    simulation, indices = instance.simulate(1, {}), network.indices(ShapeSignature())
 
     def noise(x):
         u, data = x.split([len(indices), len(simulation.data)])
-        context = posterior.condition(posterior.preparation._prepare(indices, data[:, None]))
-        return posterior.to_noise(u[:, None, None], context)[0].flatten()
+        context = network.condition(network.preparation._prepare(indices, data[:, None]))
+        return network.to_noise(u[:, None, None], context)[0].flatten()
 
     point = torch.cat([simulation.u.flatten(), simulation.data.flatten()])
     return torch.autograd.functional.jacobian(noise, point) != 0, torch.tensor(instance.mask.matrix())
@@ -112,9 +112,9 @@ def test_a_staged_node_reads_exactly_what_its_mask_allows(name, mask):
 
 @pytest.mark.parametrize(("name", "mask"), [("circuit", "faithful"), ("tree", "faithful"), ("circuit", "random")])
 def test_an_ffjord_node_reads_its_ancestors_and_nothing_else(name, mask):
-    posterior = scrambled(MODELS[name], flow="ffjord", mask=mask)
-    posterior.flow.solver = Solver("rk4", steps=2)
-    moved, allowed = reach(posterior)
+    network = scrambled(MODELS[name], flow="ffjord", mask=mask)
+    network.flow.solver = Solver("rk4", steps=2)
+    moved, allowed = reach(network)
     for _ in allowed:
         allowed = allowed[:, : len(allowed)].double() @ allowed.double() > 0
     assert torch.equal(moved, allowed) and not allowed.all()
@@ -122,24 +122,24 @@ def test_an_ffjord_node_reads_its_ancestors_and_nothing_else(name, mask):
 
 def test_nodes_that_read_only_nearby_data_still_hear_of_all_that_their_mask_allows():
     source = "z ~ Normal(zeros(14), 1)\nobserve y ~ Normal(convolve(z, [1, 2, 1]), 1)"
-    posterior = scrambled(source, rules=LayoutRules(most_direct_slots=0), start="prior")
-    assert posterior.layout.direct_slots.shape == (14, 3)
-    assert torch.equal(*reach(posterior))
+    network = scrambled(source, rules=LayoutRules(most_direct_slots=0), start="prior")
+    assert network.layout.direct_slots.shape == (14, 3)
+    assert torch.equal(*reach(network))
 
 
-def test_the_anchor_adds_no_edge_between_latents():
-    posterior = scrambled(MODELS["tree"], start="anchor")
-    context, mask = conditioned(posterior), posterior.runtime.at(ShapeSignature()).mask
+def test_the_laplace_start_adds_no_edge_between_latents():
+    network = scrambled(MODELS["tree"], start="anchor")
+    context, mask = conditioned(network), network.runtime.at(ShapeSignature()).mask
     jacobian = torch.autograd.functional.jacobian(
-        lambda u: posterior.to_noise(u, context)[0], posterior.sample(context, 1)[0]
+        lambda u: network.to_noise(u, context)[0], network.sample(context, 1)[0]
     )
     assert torch.equal(jacobian.view(len(mask), -1) != 0, torch.tensor(mask.matrix()[:, : len(mask)]))
 
 
 def test_the_start_of_a_gaussian_funnel_has_its_exact_conditionals():
-    posterior = scrambled((files("sccnf.models") / "eight_schools.ppl").read_text(), start="anchor")
+    network = scrambled((files("sccnf.models") / "eight_schools.ppl").read_text(), start="anchor")
     y = torch.tensor([28.0, 8, -3, 7, -1, 1, 18, 12]).double()
-    context = posterior.condition(posterior.prepare(ShapeSignature(), y[:, None]))
+    context = network.condition(network.prepare(ShapeSignature(), y[:, None]))
     u = torch.zeros(11, 3, 1).double()  # log tau, mu, then theta[7] down to theta[0]
     u[0, :, 0], u[1] = torch.tensor([-4.0, 1, 3]), 2.5
     mean, scale = context.start.conditional(u, context.parents[-1])
@@ -154,12 +154,12 @@ def test_the_start_of_a_gaussian_funnel_has_its_exact_conditionals():
     ("source", "start"), [(FOREST.format(groups=2), "least-squares"), (BANANA, "anchor")], ids=range(2)
 )
 def test_torchdiffeq_reproduces_the_closed_form(source, start):
-    posterior = scrambled(source, start=start)
+    network = scrambled(source, start=start)
     with torch.no_grad():
-        context = conditioned(posterior, sets=2)
-        noise = posterior.noise(context, 3)
-        u, log_det = posterior.from_noise(noise, context)
-        velocity, times = posterior.flow.velocity(context)
+        context = conditioned(network, sets=2)
+        noise = network.noise(context, 3)
+        u, log_det = network.from_noise(noise, context)
+        velocity, times = network.flow.velocity(context)
         solution = integrate(velocity, noise.flatten(1).T, times, solver=Solver(tolerance=1e-10), divergence="exact")
     torch.testing.assert_close(solution.z, u.flatten(1).T, atol=1e-8, rtol=0)
     torch.testing.assert_close(solution.log_det, log_det.flatten(), atol=1e-8, rtol=0)
@@ -170,10 +170,10 @@ def test_torchdiffeq_reproduces_the_closed_form(source, start):
     ("name", "mask"), [("circuit", "faithful"), ("plate", "faithful"), ("circuit", "dense"), ("circuit", "none")]
 )
 def test_the_velocity_knows_its_exact_divergence(name, mask, augment, depth):
-    posterior = scrambled(MODELS[name], flow="ffjord", mask=mask, augment=augment, depth=depth)
-    context = conditioned(posterior, sets=2)
-    velocity, conditionings = posterior.flow.velocity(context, 3)
-    z, t = posterior.noise(context, 3).flatten(1).T, torch.tensor(0.3).double()
+    network = scrambled(MODELS[name], flow="ffjord", mask=mask, augment=augment, depth=depth)
+    context = conditioned(network, sets=2)
+    velocity, conditionings = network.flow.velocity(context, 3)
+    z, t = network.noise(context, 3).flatten(1).T, torch.tensor(0.3).double()
     torch.testing.assert_close(
         velocity.with_divergence(t, z, conditionings), autograd_divergence(velocity, t, z, conditionings, None)
     )
