@@ -92,7 +92,8 @@ class Random:
             x = (centre + width * (2 * side - 1) / height).stored()
             return [2 * fn.log(height) > log_ratio(x, *parameters), apply("uniform", seed, 2.0), x]
 
-        return repeat(propose, [1.0, self.uniform(shape), 0.0], [lift(centre), width, *parameters], items=shape)[2]
+        state: list[Operand] = [1.0, self.uniform(shape), 0.0]
+        return repeat(propose, state, [lift(centre), width, *parameters], items=shape, may_unroll=True)[2]
 
     def index(self, log_weights: Array, shape: Shape) -> Array:
         """For each element of ``shape`` a place on the last axis, by the Gumbel-max trick; NaN if none has weight."""

@@ -73,5 +73,6 @@ def _continued_fraction(
         return [is_moving & (m < _MOST_TERMS / 2), m + 1, value, forward, backward]
 
     shape = np.broadcast_shapes(first.shape, *(x.shape for x in parameters))
-    _, rounds, value, _, _ = repeat(advance, [1.0, 0.0, first, first, 0.0], parameters, smooth=3, items=shape)
+    state: list[Operand] = [1.0, 0.0, first, first, 0.0]
+    _, rounds, value, _, _ = repeat(advance, state, parameters, smooth=3, items=shape, may_unroll=True)
     return where(rounds > _MOST_TERMS / 2, math.nan, value)

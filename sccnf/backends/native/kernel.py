@@ -113,10 +113,10 @@ class Kernel:
         if self._is_gpu:
             return CUDA.block
         lanes = host().lanes
-        scratch = self._cells * lanes
-        if scratch > _MOST_SCRATCH // 2 or (scratch > _KEPT_SCRATCH and points < 4 * lanes):
-            return _FEWEST_LANES
-        return 2 * lanes if 0 < self._longest_round < _SHORT_ROUND and points >= 8 * lanes else lanes
+        scratch, has_many_points = self._cells * lanes, points >= 8 * lanes
+        if scratch > _KEPT_SCRATCH:
+            return lanes if has_many_points and scratch <= _MOST_SCRATCH // 2 else _FEWEST_LANES
+        return 2 * lanes if 0 < self._longest_round < _SHORT_ROUND and has_many_points else lanes
 
     def _copies(self, draws: int, sets: int, block: int) -> int:
         """How many draws of each data set run side by side. With few data sets, the lanes are filled with draws."""

@@ -8,7 +8,7 @@ from sccnf.backends.native.loops import ANY
 from sccnf.compiler.ir.arrays import Buffer
 from sccnf.compiler.ir.routine import Access, Instruction, LoopBlock, Routine
 
-_MOST_LINES = 6000  # LLVM takes about a second for these
+_MOST_LINES = 2500  # longer rounds spill so many values that loops are as fast, and they compile slowly
 
 
 def round_length(body: Routine) -> float:
