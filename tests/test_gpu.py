@@ -9,7 +9,8 @@ import torch
 
 import sccnf
 from benchmarks import common
-from tests.inference.test_posteriors import assert_matches, only_smc, tree_posterior  # noqa: F401
+from tests.inference.support import BLIND_SMC, infer_with
+from tests.inference.test_posteriors import assert_matches, tree_posterior
 from tests.ir.test_density import HIDDEN_MARKOV
 
 EXAMPLES = files("sccnf.models")
@@ -48,9 +49,9 @@ def test_gaussian_tree_matches_its_closed_form(gpu, flow):
     assert_matches(sccnf.infer(model, {"y": y}, ess=4000, steps=30, flow=flow, device=gpu).summary, *tree_posterior(y))
 
 
-def test_smc_matches_the_closed_form(gpu, only_smc):  # noqa: F811
+def test_smc_matches_the_closed_form(gpu):
     model = sccnf.compile(EXAMPLES / "gaussian_tree.ppl")
     y = model.simulate(2, seed=0)["y"].numpy()
-    summary = sccnf.infer(model, {"y": y}, ess=4000, steps=0, start="prior", device=gpu).summary
+    summary = infer_with(BLIND_SMC, sccnf.train(model, steps=0, start="prior", device=gpu), {"y": y}, 4000).summary
     assert_matches(summary, *tree_posterior(y), tolerance=0.2)
     assert (summary["method"] == "smc").all()

@@ -19,6 +19,7 @@ from sccnf.compiler.frontend.program import Assign, Shape, Site, Variable, reads
 from sccnf.compiler.ir import functions as fn
 from sccnf.compiler.ir.arrays import Array, Const, lift
 from sccnf.compiler.ir.constraints import Constraint
+from sccnf.compiler.ir.derivatives import Linearisation
 from sccnf.compiler.ir.distributions import bind, constraint_of
 from sccnf.compiler.ir.distributions.base import Formulas
 from sccnf.compiler.ir.enumeration import Enumeration
@@ -203,8 +204,21 @@ class Density:
         """The density of the nodes and the data, with discrete and barren latents summed out."""
         if self.enumeration is None:
             return self.given_discrete(u, data, None)
-        by_combination, evaluation = self._enumerate(self.enumeration, u, data)
-        summed = self.enumeration.marginalise(by_combination)
+        return self._summed(self.enumeration, *self._enumerate(self.enumeration, u, data))
+
+    def by_states(self, u: Array, data: Array) -> tuple[Joint, Joint, dict[Site, Array]]:
+        """The density in each combination of discrete states; its ``joint`` sum; and for each site the posterior
+        chance of each combination, (combinations, factors), which is the sum's derivative by that term."""
+        assert self.enumeration is not None
+        full = self.given_discrete(u, data, Const(self.enumeration.values))
+        terms = {site: x.log_prob.reshape(-1, site.factors).in_buffer() for site, x in full.terms.items()}
+        summed = self._summed(self.enumeration, terms, full.evaluation)
+        total = fn.total([term.log_prob for term in summed.terms.values()]).stored()
+        chances = Linearisation([total], list(terms.values())).gradients({total: 1.0})
+        return full, summed, {site: fn.finite_or(x, 0) for site, x in zip(terms, chances, strict=True)}
+
+    def _summed(self, enumeration: Enumeration, terms: Mapping[Site, Array], evaluation: Evaluation) -> Joint:
+        summed = enumeration.marginalise(terms)
         return Joint({site: Term(x.reshape(1, *batch_shape(site))) for site, x in summed.items()}, evaluation)
 
     def draw_discrete(self, u: Array, data: Array, random: Random) -> Array | None:

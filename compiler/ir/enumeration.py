@@ -28,6 +28,7 @@ class Enumeration:
 
     Attributes:
         combinations: The number of joint states of the colours.
+        trees: The number of sums that are independent given the continuous latents.
         values: The value of each discrete latent in each combination, shaped (combinations, latents).
     """
 
@@ -51,6 +52,7 @@ class Enumeration:
             site: np.array([place.get(latent, _NONE) for latent in buckets.tolist()])
             for site, buckets in inverse.buckets.items()
         }
+        self.trees = int((self._tree == _NONE).sum())
         # A tree's sum stands in for the factor of its root, whichever bucket that factor lies in.
         roots = np.full(len(graph.latents), _NONE)
         roots[np.array(hidden)[self._tree == _NONE]] = np.flatnonzero(self._tree == _NONE)

@@ -3,6 +3,10 @@
 Each distribution stands for a Gaussian with about the same information (``Formulas.proxy``), whose information is
 the sum of the squared derivatives of its standardised residual and of its log scale. Nodes that share no factor
 have one colour and move together, so one tangent for each colour gives the derivatives of every factor.
+
+A term with discrete latents summed out has no such Gaussian. The outer product of its scores does for many
+independent sums, as in a mixture. For a few, as in a change point, that vanishes at the mode: ``by_states`` then
+averages the information of each state under the states' posterior, as EM does.
 """
 
 from dataclasses import dataclass, replace
@@ -73,16 +77,18 @@ class Information:
         scopes: The nodes in each site's factors: a row for each factor, or one for all, padded with their number.
     """
 
-    def __init__(self, density: Density) -> None:
-        mask = density.mask
+    def __init__(self, density: Density, by_states: bool = False) -> None:
+        mask, self._by_states = density.mask, by_states
         parents = mask.parents
         if mask.listed_data is not None:  # only a faithful or a full mask holds every factor
             parents = tuple(tuple(reversed(range(node))) for node in range(len(mask)))
         self.sparsity = Sparsity(parents)
         self.colours = int(self.sparsity.colours.max()) + 1
         self.scopes: dict[Site, Ints] = {}
+        hidden = set(density.inverse.hidden)
         for site in density.scored:
-            scopes = [mask.node_of[sorted(scope)] for scope in density.scopes(site)]
+            latents = [set(x) - hidden for x in density.graph.scopes(site)] if by_states else density.scopes(site)
+            scopes = [mask.node_of[sorted(scope)] for scope in latents]
             nodes = padded([scope.tolist() if (scope >= 0).all() else [] for scope in scopes], len(mask))
             if nodes.size:
                 self.scopes[site] = nodes
@@ -105,9 +111,13 @@ class Information:
         if isinstance(algebra, Loops):
             most = algebra.most_products * min(_TANGENT_ALLOWANCE, self.colours) // self.colours
             density = density.using(replace(density.numerics, algebra=replace(algebra, most_products=most)))
-        joint = density.joint(u, data)
+        if self._by_states:
+            joint, summed, chances = density.by_states(u, data)
+        else:
+            joint = summed = density.joint(u, data)
+            chances = {}
         roots = {site: _root(density, site, joint.terms[site], u, prior_spread) for site in self.scopes}
-        log_prob = tempered(joint, prior_power).stored()
+        log_prob = tempered(summed, prior_power).stored()
         moving = [x for root in roots.values() for x in (root.moved, root.scale) if x is not None]
         linear = Linearisation([log_prob, *moving], [u])
         directions = [self.sparsity.colours == np.arange(self.colours)[:, None]]
@@ -120,28 +130,37 @@ class Information:
             for x, width, weight in root.parts(term):
                 if x not in tangents:
                     continue
-                by_colour = self._standardised(site, term, tangents[x], moved_by[x], width)
+                by_colour = self._standardised(site, term, tangents[x], moved_by[x], width, chances.get(site))
                 if density.labelling is not None and labels is not None and site in density.labelling.rows:
                     self._add_by_label(precision, site, by_colour, power * weight, density.labelling, labels)
                 else:
                     derivatives.append(self._by_node(site, by_colour))
                     self._add_products(density, precision, site, derivatives[-1], moved_by[x], power * weight)
-            if len(derivatives) == 2 and term.coordinates is not None and len(self.scopes[site]) == site.factors:
+            has_scale = len(derivatives) == 2 and term.coordinates is not None and not self._by_states
+            if has_scale and len(self.scopes[site]) == site.factors:
                 assert root.scale is not None
                 scale, offset = by_factor(site, root.scale, root.moved), by_factor(site, root.moved)
                 spreads[site] = Spread(self.scopes[site], derivatives[0], derivatives[1], scale, offset)
         (gradient,) = linear.gradients({log_prob: 1.0})
         return Local(log_prob, fn.finite_or(gradient, 0).stored(), precision, spreads)
 
-    def _standardised(self, site: Site, term: Term, tangent: Array, is_moved: Flags, width: Array) -> Array:
-        """From (colours, 1, *site.shape) to (colours, factors, elements of a factor), in units of the ``width``."""
+    def _standardised(
+        self, site: Site, term: Term, tangent: Array, is_moved: Flags, width: Array, chances: Array | None
+    ) -> Array:
+        """From (colours, states, *site.shape) to (colours, factors, all else), in units of the ``width``.
+
+        ``chances`` are those of the states, (states, factors), if there are several.
+        """
         own_axes = tangent.ndim - 2 - len(batch_shape(site))
         counted = term.counted[(..., *[None] * own_axes)] if term.counted.ndim else term.counted
         scaled = fn.finite_or(tangent[is_moved] * fn.where(counted, 1 / width, 0).stored(), 0)
         by_colour = zeros((self.colours, *scaled.shape[1:]))
         by_colour[is_moved].add(scaled)
         full = np.broadcast_shapes(by_colour.shape, (1, 1, *batch_shape(site), *[1] * own_axes))
-        return by_colour.broadcast_to(full).reshape(self.colours, site.factors, -1)
+        if chances is None or full[1] == 1:
+            return by_colour.broadcast_to(full).reshape(self.colours, site.factors, -1)
+        by_state = by_colour.broadcast_to(full).reshape(self.colours, full[1], site.factors, -1)
+        return (by_state * fn.sqrt(chances).stored()[..., None]).moveaxis(1, 2).reshape(self.colours, site.factors, -1)
 
     def _by_node(self, site: Site, by_colour: Array) -> Array:
         """Shaped (rows of the scopes, all else in a row, nodes in the row)."""

@@ -31,7 +31,7 @@ def in_pieces(function: Callable[[Tensor], Sequence[Tensor]], u: Tensor, element
     return [parts[0] if len(parts) == 1 else torch.cat(parts, -2) for parts in zip(*results, strict=True)]
 
 
-def columns(x: Tensor, chosen: Tensor) -> Tensor:
+def select(x: Tensor, chosen: Tensor) -> Tensor:
     """``x[..., chosen]``, which torch would copy element by element."""
     flat = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     return flat.index_select(1, chosen).view(*x.shape[:-1], len(chosen))

@@ -1,5 +1,6 @@
 """A compiled model that runs at any signature."""
 
+import threading
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -25,15 +26,17 @@ class Runtime:
     mask_seed: int = 0
     backend: Backend = "auto"
     _instances: OrderedDict[ShapeSignature, Instance] = field(default_factory=OrderedDict, init=False)
+    _lock: threading.Lock = field(default_factory=threading.Lock, init=False)
 
     def at(self, signature: ShapeSignature) -> Instance:
-        if signature not in self._instances:
-            mask = build_mask(self.compilation.at(signature), self.mask_kind, self.mask_seed)
-            self._instances[signature] = Instance(mask, self.device, self.backend)
-            if len(self._instances) > _KEPT_INSTANCES:
-                self._instances.popitem(last=False)
-        self._instances.move_to_end(signature)
-        return self._instances[signature]
+        with self._lock:
+            if signature not in self._instances:
+                mask = build_mask(self.compilation.at(signature), self.mask_kind, self.mask_seed)
+                self._instances[signature] = Instance(mask, self.device, self.backend)
+                if len(self._instances) > _KEPT_INSTANCES:
+                    self._instances.popitem(last=False)
+            self._instances.move_to_end(signature)
+            return self._instances[signature]
 
     @cached_property
     def example(self) -> Program:

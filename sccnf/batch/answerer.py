@@ -1,31 +1,32 @@
 """Answering one shard of a table."""
 
-import zlib
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, fields
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sccnf.backends.batching import columns, sets_at_once, slices
+from sccnf.backends.batching import select, sets_at_once, slices
 from sccnf.backends.instance import Instance
+from sccnf.backends.target import Target, keys_of
 from sccnf.data.binding import DataSets, Group
-from sccnf.data.samples import restricted
-from sccnf.devices import check_seed, seeded
+from sccnf.devices import check_seed
 from sccnf.errors import SccnfError
 from sccnf.files.table import Array
+from sccnf.guide.conditioned import ConditionedFlow
+from sccnf.guide.indices import GraphIndices
 from sccnf.guide.training import Trained
+from sccnf.laplace.curvature import sparsity_of
 from sccnf.results.answers import Answers
 from sccnf.results.predictive import add_data, add_predictive
 from sccnf.results.shapes import Shapes
-from sccnf.samplers import predictive_check as surprise
+from sccnf.samplers import predictive_check, stages
 from sccnf.samplers.boundary_check import cut_short, impossible_because
-from sccnf.samplers.importance import FlowProposal, batch_size, first_draws
-from sccnf.samplers.noise import Noise, keys_of
-from sccnf.samplers.stages import IMPOSSIBLE, Ladder, Outcome
-from sccnf.samplers.target import Target
-from sccnf.samplers.weights import resample, weigh
+from sccnf.samplers.importance import FlowProposal, Sample, batch_size, first_draws
+from sccnf.samplers.settings import Settings
+from sccnf.samplers.weights import equally_weighted, resample, weigh
 
 _HIGHEST_ESS = 1_000_000
 _ONLY_THE_PRIOR = "there is no observation, so this is the prior"
@@ -56,59 +57,94 @@ class Request:
         return self.ess * self.keep_draws
 
 
+@dataclass(frozen=True)
+class _Batch:
+    """Data sets that are sampled together, with their rows in the table and a group for each of the instances."""
+
+    target: Target
+    rows: Array
+    groups: Sequence[Group]
+
+    def by_group(self, sets: Tensor) -> Iterator[tuple[Group, Array, Target, Tensor]]:
+        """Of some ``sets``, those of each group: their rows, their target, and their places among the ``sets``."""
+        which = self.target.which[sets]
+        for number in which.unique().tolist():
+            places = (which == number).nonzero()[:, 0]
+            yield self.groups[number], self.rows[sets[places].cpu().numpy()], self.target.alone(sets[places]), places
+
+
 class Answerer:
-    def __init__(self, trained: Trained, shapes: Shapes, request: Request) -> None:
+    """``settings`` are for tests and benchmarks, which may switch stages off."""
+
+    def __init__(self, trained: Trained, shapes: Shapes, request: Request, settings: Settings | None = None) -> None:
         self.trained, self.shapes, self.request = trained, shapes, request
+        self._settings = replace(settings or Settings(), ess=request.ess)
         self._is_raw = request.raw or not trained.posterior.runtime.example.has_density
-        self._noise = Noise(request.seed, is_defensive=not self._is_raw)
 
     @torch.no_grad()
     def __call__(self, table: DataSets, advance: Callable[[int], object] = lambda _: None) -> Answers:
-        """Answer every data set, searching each for lost modes. ``advance`` is told how many more are done."""
-        request, runtime, records = self.request, self.trained.posterior.runtime, self.trained.history.records
+        """Answer every data set. ``advance`` is told how many more are done."""
+        request, runtime = self.request, self.trained.posterior.runtime
         answers = Answers.blank(self.shapes, table, request.kept_draws, request.predictive)
         for group in table.groups:
             answers.note(group.rows, reason=_outside_training(group, self.trained.sizes))
             unobserved = group.rows[_observes_nothing(runtime.at(group.signature), group.data).cpu().numpy()]
             answers.explain(unobserved, [_ONLY_THE_PRIOR] * len(unobserved))
         advance(len(table.faults))
-        seed = zlib.crc32(f"{request.seed} {table.ids[:1]!a}".encode())
-        valid = np.setdiff1d(np.arange(len(table.ids)), list(table.faults))
-        ladder = Ladder(request.ess, self._noise, records[-1].score if records else 0.0)
-        with seeded(seed, runtime.device):
-            self._answer_rows(answers, table, valid, ladder, True, advance)
-            for group in table.groups if request.keep_draws else ():
+
+        for groups in self._sampled_together(table.groups):
+            batch, flow = self._batch(table, groups), self._flow(groups)
+            if self._is_raw:
+                for sets in batch.target.everyone().split(batch_size(batch.target, request.ess)):
+                    _record_raw(answers, batch, sets, flow, request.ess)
+                    advance(len(sets))
+            else:
+                for outcome in stages.answer(batch.target, flow, self._settings):
+                    _record(answers, batch, outcome)
+                    advance(len(outcome.sample.sets))
+
+        if request.keep_draws:
+            for group in table.groups:
                 add_data(answers, runtime.at(group.signature), group)
                 if request.predictive:
-                    add_predictive(answers, runtime.at(group.signature), group)
+                    add_predictive(answers, self._batch(table, [group]).target, group)
         return answers
 
-    def _answer_rows(
-        self,
-        answers: Answers,
-        table: DataSets,
-        chosen: Array,
-        ladder: Ladder,
-        search_all: bool,
-        advance: Callable[[int], object],
-    ) -> None:
-        for group, rows, target in self._targets(table, chosen):
-            for part in slices(len(rows), batch_size(target, self.request.ess)) if self._is_raw else ():
-                _record_raw(answers, rows[part], group, FlowProposal(target[part], self._noise), self.request.ess)
-                advance(len(rows[part]))
-            for outcome in () if self._is_raw else ladder.climb(target, search_all):
-                _record(answers, rows[outcome.sample.sets.cpu().numpy()], group, target, outcome)
-                advance(len(outcome.sample.sets))
-
-    def _targets(self, table: DataSets, chosen: Array) -> Iterator[tuple[Group, Array, Target]]:
-        posterior, groups = self.trained.posterior, restricted(table.groups, chosen)
+    def _sampled_together(self, groups: Sequence[Group]) -> Iterator[list[Group]]:
+        """Parts of groups that have the same latents and the same graph between them, as many as fit in memory."""
+        by_graph = defaultdict[Hashable, list[tuple[Group, int]]](list)
         for group in groups:
-            instance, device = posterior.indices(group.signature).instance, group.data.device
-            held = 64 * len(instance.mask) + 8 * len(instance.graph.data) + 2 * instance.elements
-            for part in slices(len(group.rows), sets_at_once(held, device)):
-                rows, values = group.rows[part], group.data[:, part].contiguous()
-                context = posterior.condition(posterior.prepare(group.signature, values))
-                yield group, rows, Target(posterior, context, values, keys_of([table.ids[k] for k in rows], device))
+            indices = self.trained.posterior.indices(group.signature)
+            held = 64 * len(indices) + 2 * len(indices.instance.graph.data)
+            by_graph[_latent_graph(indices)].append((group, sets_at_once(held, group.data.device)))
+        for alike in by_graph.values():
+            most, waiting, count = min(most for _, most in alike), list[Group](), 0
+            for group, _ in alike:
+                for part in slices(len(group.rows), most):
+                    if count + part.stop - part.start > most:
+                        yield waiting
+                        waiting, count = [], 0
+                    waiting.append(replace(group, rows=group.rows[part], data=group.data[:, part].contiguous()))
+                    count += part.stop - part.start
+            yield waiting
+
+    def _batch(self, table: DataSets, groups: Sequence[Group]) -> _Batch:
+        runtime, rows = self.trained.posterior.runtime, np.concatenate([group.rows for group in groups])
+        keys = keys_of(self.request.seed, [table.ids[row] for row in rows], runtime.device)
+        return _Batch(Target.of([(runtime.at(group.signature), group.data) for group in groups], keys), rows, groups)
+
+    def _flow(self, groups: Sequence[Group]) -> ConditionedFlow:
+        network = self.trained.posterior
+        contexts = [network.condition(network.prepare(group.signature, group.data)) for group in groups]
+        return ConditionedFlow.joined(network, contexts)
+
+
+def _latent_graph(indices: GraphIndices) -> Hashable:
+    mask = indices.mask
+    parents = (
+        sparsity_of(indices.instance).parents if indices.instance.program.has_density and len(mask) else mask.latents
+    )
+    return mask.latents.tobytes(), mask.parents, parents.tobytes(), tuple(indices.families.tolist())
 
 
 def _observes_nothing(instance: Instance, data: Tensor) -> Tensor:
@@ -125,59 +161,70 @@ def _outside_training(group: Group, trained: Mapping[str, tuple[int, int]]) -> s
     )
 
 
-def _record(answers: Answers, rows: Array, group: Group, target: Target, outcome: Outcome) -> None:
-    sample, weights = outcome.sample, outcome.sample.weights
-    answers.note(rows, method=outcome.method, ess=weights.ess, k_hat=weights.k_hat)
-    if outcome.reasons:
-        reasons = [
-            f"{impossible_because(target.instance, target.data[:, column, None])}: {x}" if x == IMPOSSIBLE else x
-            for column, x in zip(sample.sets.tolist(), outcome.reasons, strict=True)
-        ]
+def _record(answers: Answers, batch: _Batch, outcome: stages.Outcome) -> None:
+    for group, rows, target, places in batch.by_group(outcome.sample.sets):
+        sample = outcome.sample.at(places)
+        answers.note(rows, method=outcome.method, ess=sample.weights.ess, k_hat=sample.weights.k_hat)
+        if not outcome.reasons:
+            _record_answers(answers, rows, group, target, sample)
+            continue
+        reasons = [outcome.reasons[place] for place in places.tolist()]
+        for k in np.flatnonzero(np.array(reasons) == stages.IMPOSSIBLE):
+            reasons[k] = f"{impossible_because(target[k : k + 1])}: {reasons[k]}"
         answers.withhold(rows, reasons)
+
+
+def _record_answers(answers: Answers, rows: Array, group: Group, target: Target, sample: Sample) -> None:
+    chosen = resample(sample.weights.normalised, predictive_check.DRAWS, target.fork("checks").uniforms(1, 1)[0, 0])
+    some = sample.u.take_along_dim(chosen[None], 1)
+    reasons = np.array(cut_short(target, some))
+    answers.withhold(rows[reasons != ""], reasons[reasons != ""].tolist())
+    kept = torch.as_tensor(np.flatnonzero(reasons == ""), device=target.device)
+    if not len(kept):
         return
-    target, instance = target[sample.sets], target.instance
-    some = sample.u.take_along_dim(resample(weights.shares, surprise.DRAWS)[None], 1)
-    parts = slices(len(rows), sets_at_once(4 * surprise.DRAWS * instance.elements, some.device))
-    cuts = np.array([x for part in parts for x in cut_short(instance, some[..., part], target.data[:, part])])
-    answers.withhold(rows[cuts != ""], cuts[cuts != ""].tolist())
-    atypical = torch.cat([surprise.is_atypical(instance, some[..., part], target.data[:, part]) for part in parts])
-    if len(kept := torch.as_tensor(np.flatnonzero(cuts == ""), device=some.device)):
-        rows = rows[cuts == ""]
-        answers.note(rows, verdict="ok", log_evidence=weights.log_evidence[kept], atypical=atypical[kept])
-        _fill(answers, rows, group, target[kept], columns(sample.u, kept), columns(weights.shares, kept))
+    rows, target, sample = rows[reasons == ""], target[kept], sample.at(kept)
+    is_atypical = predictive_check.is_atypical(target, select(some, kept))
+    answers.note(rows, verdict="ok", log_evidence=sample.weights.log_evidence, atypical=is_atypical)
+    _fill(answers, rows, group, target, sample.u, sample.weights.normalised)
+    if sample.marginals:
+        _refine(answers, rows, group, target, *sample.marginals)
 
 
-def _record_raw(answers: Answers, rows: Array, group: Group, proposal: FlowProposal, draws: int) -> None:
+def _refine(answers: Answers, rows: Array, group: Group, target: Target, u: Tensor, weights: Tensor) -> None:
+    """Summarise again each array that consists of nodes, from draws with weights for each node."""
+    instance, latents = target.instance, target.instance.graph.latents
+    for name, values in instance.results(u, target.data, torch.zeros_like(u[0])).items():
+        nodes = np.full(instance.program.variables[name].size, -1)
+        for site in latents.sites:
+            if site.name == name:
+                first = latents.of(site)[:, :1]
+                nodes[site.target.positions().reshape(site.factors, -1)] = instance.mask.node_of[first]
+        if len(nodes) and (nodes >= 0).all():
+            answers.refine(rows, group.labels, name, values, weights[instance.tensor(nodes)])
+
+
+def _record_raw(answers: Answers, batch: _Batch, sets: Tensor, flow: ConditionedFlow, draws: int) -> None:
     """The flow's own draws. Their weights are reported where the model has a density, but never applied."""
-    target = proposal.target
-    u, log_density = proposal.draw(0, draws)
-    answers.note(rows, verdict="unchecked", method="flow")
-    if target.instance.program.has_density and draws >= first_draws(2):
-        weights = weigh(target.log_joint(u) - log_density)
-        answers.note(rows, ess=weights.ess, k_hat=weights.k_hat)
-    is_finite = u.isfinite().all(0).all(0)
-    failed = ~is_finite.cpu().numpy()
-    answers.withhold(rows[failed], [_NOT_FINITE] * int(failed.sum()))
-    if is_finite.any():
-        _fill(
-            answers,
-            rows[~failed],
-            group,
-            target[is_finite],
-            u[..., is_finite],
-            torch.full_like(log_density[:, is_finite], 1 / draws),
-        )
+    for group, rows, target, places in batch.by_group(sets):
+        u, log_density = FlowProposal(target, flow[sets[places]], is_raw=True).draw(0, draws)
+        answers.note(rows, verdict="unchecked", method="flow")
+        if target.instance.program.has_density and draws >= first_draws(2):
+            weights = weigh(target.log_joint(u) - log_density)
+            answers.note(rows, ess=weights.ess, k_hat=weights.k_hat)
+        is_finite = u.isfinite().all(0).all(0)
+        failed = ~is_finite.cpu().numpy()
+        answers.withhold(rows[failed], [_NOT_FINITE] * int(failed.sum()))
+        if len(kept := is_finite.nonzero()[:, 0]):
+            equal = u.new_full((draws, len(kept)), 1 / draws)
+            _fill(answers, rows[~failed], group, target[kept], select(u, kept), equal)
 
 
-def _fill(answers: Answers, rows: Array, group: Group, target: Target, u: Tensor, shares: Tensor) -> None:
+def _fill(answers: Answers, rows: Array, group: Group, target: Target, u: Tensor, weights: Tensor) -> None:
     instance, names = target.instance, target.instance.program.results
     size = sum(instance.program.variables[name].size for name in names)
-    for part in slices(len(rows), sets_at_once(4 * size * len(shares), u.device)):
-        values = target[part].results(u[..., part])
-        chosen = None
-        if answers.kept_draws:  # from a stream of their own, so that keeping draws changes no estimate
-            with seeded(int(target.keys[part].sum()) % 2**32, u.device):
-                chosen = resample(shares[:, part], answers.kept_draws)[
-                    torch.randperm(answers.kept_draws, device=u.device)
-                ]
-        answers.fill(rows[part], group.labels, values, shares[:, part], chosen)
+    for part in slices(len(rows), sets_at_once(4 * size * len(weights), u.device)):
+        own, chosen = target[part], None
+        values = instance.results(u[..., part], own.data, own.fork("results").uniforms(1, len(weights))[0])
+        if answers.kept_draws:
+            chosen = equally_weighted(own.fork("kept"), weights[:, part], answers.kept_draws)
+        answers.fill(rows[part], group.labels, values, weights[:, part], chosen)

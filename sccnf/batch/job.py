@@ -4,7 +4,6 @@ The results do not depend on who answered which shard, or when.
 """
 
 import math
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
@@ -19,10 +18,6 @@ from sccnf.process_group import current_group
 from sccnf.progress import progress_bar
 from sccnf.results.answers import bytes_for_each
 from sccnf.results.store import CheckpointStore, Entry, fingerprint
-
-# TEMPORARY: the samplers draw from torch's global generator and fill unguarded caches, so only one thread
-# may be inside the answerer. Remove this lock once their random numbers are keyed by seed and id.
-_ONE_ANSWER_AT_A_TIME = threading.Lock()
 
 
 class Job:
@@ -81,9 +76,7 @@ class Job:
 
             table = self._shards[index]
             try:
-                with _ONE_ANSWER_AT_A_TIME:
-                    check_cancelled()
-                    answers = self._answerer(table, advance)
+                answers = self._answerer(table, advance)
             except MemoryError as error:
                 raise SccnfError(
                     f"out of memory in the shard that starts with data set {table.ids[0]!r}: "

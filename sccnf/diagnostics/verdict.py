@@ -4,12 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from sccnf.samplers.stages import TRUSTED_KL
-
 _STATUSES = ("fail", "incomplete", "warn", "pass")  # the worst first
 _OPENINGS = {"fail": "Do not rely on this guide yet:", "warn": "The guide works, but"}
 _FEW_SETS = 100
-_KL_FOR_EACH_NODE = 0.01
+_SMALL_KL, _KL_FOR_EACH_NODE = 0.25, 0.01
 _LEAST_FLOW_SHARE = 0.75
 _SOME_UNRELIABLE, _MOST_UNRELIABLE = 0.05, 0.5
 _LEAST_CONTRACTION = 0.1
@@ -124,7 +122,7 @@ def _of_speed(found: Found) -> Iterator[Finding]:
         f"Typically {percent(answers['efficiency']['median'])} of its draws count, and it answered "
         f"{percent(by_flow)} of the simulations without the slower methods."
     )
-    if by_flow < _LEAST_FLOW_SHARE or (kl or 0) > max(TRUSTED_KL, _KL_FOR_EACH_NODE * found["model"]["nodes"]):
+    if by_flow < _LEAST_FLOW_SHARE or (kl or 0) > max(_SMALL_KL, _KL_FOR_EACH_NODE * found["model"]["nodes"]):
         yield Finding("warn", "slow", "The flow needs more training to be fast.", detail, _TRAIN_LONGER)
         return
     yield Finding("pass", "efficient", "The flow is close to the true posterior.", detail)

@@ -36,7 +36,7 @@ def fit_laplace(
     """
     numbers = {"iterations": u.new_tensor([iterations]), "power": u.new_tensor([prior_power])}
     fixed = {"data": data, "spread": prior_spread, **numbers}
-    found = curvature.instance.rough.run(scoring.climb, {"u": u}, fixed, curvature.information)
+    found = curvature.instance.rough.run(scoring.climb, {"u": u}, fixed)
     centre, variances, slopes, log_prob = (
         found[key].flatten(-2) for key in ("centre", "variances", "slopes", "log_prob")
     )
@@ -48,6 +48,6 @@ def with_funnels(gaussian: Gaussian, curvature: Curvature, data: Tensor, centre:
     if not curvature.has_scales:
         return gaussian
     fixed = {"centre": centre, "scale": gaussian.scale, "data": data}
-    found = curvature.instance.rough.run(scoring.funnels, {}, fixed, curvature.information)
+    found = curvature.instance.rough.run(scoring.funnels, {}, fixed)
     share, offsets, slopes = (found[key][..., 0, :] for key in ("share", "offsets", "slopes"))
     return replace(gaussian, prior_share=share, prior_offsets=offsets, prior_slopes=slopes)

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from sccnf.backends.instance import Instance
+from sccnf.compiler.analysis.masks import Mask
 from sccnf.compiler.ir import sparse
 from sccnf.compiler.ir.arrays import zeros
 from sccnf.compiler.ir.density import Density
@@ -24,6 +26,26 @@ class Factor:
     slopes: Tensor
 
 
+_INFORMATION = WeakKeyDictionary[Mask, dict[bool, Information]]()
+_SUMS_FOR_A_NODE = 8  # with fewer independent ones, the outer product of their scores is a poor estimate
+
+
+def information_of(density: Density, for_search: bool = False) -> Information:
+    """Made once for each shape signature. A guide's start must stay as it was trained, but a search takes the best."""
+    enumeration, made = density.enumeration, _INFORMATION.setdefault(density.mask, {})
+    by_states = for_search and enumeration is not None and enumeration.trees < _SUMS_FOR_A_NODE * len(density.mask)
+    if by_states not in made:
+        made[by_states] = Information(density, by_states)
+    return made[by_states]
+
+
+def sparsity_of(instance: Instance) -> sparse.Sparsity:
+    """That of the model's curvature, or a diagonal if its cliques are too large to have one."""
+    if Curvature.is_affordable(instance):
+        return information_of(instance.density).sparsity
+    return instance.once("diagonal", lambda: sparse.Sparsity(((),) * len(instance.mask)))
+
+
 class Curvature:
     """Use ``of``, which makes one for each instance.
 
@@ -33,7 +55,7 @@ class Curvature:
     """
 
     def __init__(self, instance: Instance) -> None:
-        self.instance, self.information = instance, Information(instance.density)
+        self.instance, self.information = instance, information_of(instance.density)
         self.sparsity, mask = self.information.sparsity, instance.mask
         self.levels = mask.levels if mask.listed_data is None else tuple(slice(k, k + 1) for k in range(len(mask)))
         self.parents = instance.tensor(self.sparsity.parents)

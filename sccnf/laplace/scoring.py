@@ -1,5 +1,6 @@
 """Fisher scoring, written in the IR so that a whole climb is one call of a back end."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,9 +14,13 @@ from sccnf.compiler.ir.information import Information, Local, by_factor, tempere
 from sccnf.compiler.ir.queries import Arrays
 from sccnf.compiler.ir.repeat import repeat
 from sccnf.compiler.ir.sparse import Factor
+from sccnf.laplace.curvature import information_of
 
 _CLOSE_ENOUGH = 0.01  # squared distance to the optimum, in posterior standard deviations
+_ON_THE_RIDGE = 0.2  # the same for a profile, whose heights need only be right to a tenth of a nat
+_OVERLAP = 0.7  # Gaussians with this sd, one step apart, add up to a density that is flat to 1e-4
 _LONGEST_STEP = 2.0  # in prior spreads
+_LEAST_TRUST = 1e-12
 _RIDGE = 1e-6  # of the prior's precision, so that the information is never singular
 _LARGEST_PRIOR_SHARE = 0.999
 
@@ -26,15 +31,16 @@ class Scored:
 
     Attributes:
         is_usable: Whether the density is positive there, and its factor finite.
-        direction: The step to the approximation's maximum, and ``decrement`` its squared length in sds.
+        gradient: Of the objective that ``score`` describes.
+        direction: The step to the approximation's maximum.
         leverages: For each site of ``local.spreads``, the posterior variance of each standardised residual.
     """
 
     local: Local
     factor: Factor
     is_usable: Array
+    gradient: Array
     direction: Array
-    decrement: Array
     leverages: dict[Site, Array]
 
 
@@ -62,30 +68,42 @@ def score(density: Density, information: Information, u: Array, data: Array, spr
         gradient[own.nodes[:, None]].add(leverages[site][..., None] * own.log_scale)
     direction = sparsity.solve(factor, gradient[:-1])
     is_usable = (fn.isfinite(local.log_prob) & is_finite).stored()
-    return Scored(local, factor, is_usable, direction, (direction * gradient[:-1]).sum(), leverages)
+    return Scored(local, factor, is_usable, gradient[:-1], direction, leverages)
 
 
-def climb(density: Density, given: Arrays, information: Information) -> Arrays:
+def climb(density: Density, given: Arrays, for_search: bool = False) -> Arrays:
     """From `u`, take at most `iterations` steps. Returns the end's `centre`, `log_prob`, `variances` and `slopes`.
 
     Each step is the best of three: a full one, a shorter one, and a cautious one that shrinks until it gains.
+    A search's cautious step is Levenberg and Marquardt's, which falls into a thin, curved valley at once.
     Where the density is never positive, the prior's spread remains.
     """
+    information = information_of(density, for_search)
 
     def step(state: Sequence[Array], fixed: Sequence[Array]) -> list[Operand]:
         _going, steps_left, trust, u, *_ = state
         data, spread, power = fixed
         here = score(density, information, u, data, spread, power)
-        going = (here.is_usable & (here.decrement > _CLOSE_ENOUGH) & (trust > 1e-12) & (steps_left > 0)).stored()
+        decrement = (here.direction * here.gradient).sum()
+        going = (
+            here.is_usable
+            & (decrement > _CLOSE_ENOUGH)
+            & (trust > (_LEAST_TRUST**2 if for_search else _LEAST_TRUST))
+            & (steps_left > 0)
+        ).stored()
 
         limit, direction = _LONGEST_STEP * spread, here.direction
         cautious = direction * (0.2 * trust / fn.maximum(fn.amax(abs(direction) / limit), 1))
+        if for_search:
+            damped = here.local.precision.in_buffer()
+            information.sparsity.rows(damped)[:, 0].add(1 / (trust * fn.square(spread)))
+            cautious = information.sparsity.solve(information.sparsity.factorise(damped), here.gradient)
         best, highest = u, lift(0)
         for move in (direction, fn.clip(0.55 * direction, -limit, limit), cautious):
             candidate = (u + move).stored()
             gain = _gain(density, here, candidate, data, power).stored()
             best, highest = fn.where(going & (gain > highest), candidate, best), fn.maximum(gain, highest)
-        trust = fn.where(highest > 0, fn.minimum(4 * trust, 1), 0.1 * trust)
+        trust = fn.where((gain if for_search else highest) > 0, fn.minimum(4 * trust, 1), 0.1 * trust)
         variances = fn.where(here.is_usable, here.factor.variances, fn.square(spread))
         slopes = fn.where(here.is_usable, here.factor.slopes, 0)
         return [going, steps_left - 1, trust, best, here.local.log_prob, variances, slopes]
@@ -104,6 +122,64 @@ def climb(density: Density, given: Arrays, information: Information) -> Arrays:
     return dict(zip(("centre", "log_prob", "variances", "slopes"), found[3:], strict=True))
 
 
+def correct(density: Density, given: Arrays) -> Arrays:
+    """Climb from `u` for a few `iterations`, with the one node that `held` marks kept still.
+
+    Returns the end's `centre` and `log_prob`; the `gain` on the way to the ridge, made or still expected;
+    the held node's `log_marginal` density and `sd`
+    by Laplace's approximation; the ridge's `tangent`; and the `variances` and `slopes` of the Gaussian there that
+    reaches along the ridge as far as a `step` of that node.
+    """
+    information = information_of(density, for_search=True)
+    sparsity = information.sparsity
+
+    def step(state: Sequence[Array], fixed: Sequence[Array]) -> list[Operand]:
+        _going, steps_left, gained, u, *_ = state
+        data, spread, held = fixed
+        here = score(density, information, u, data, spread, lift(1))
+        column = sparsity.solve(here.factor, held)
+        direction = here.direction - column * ((here.direction * held).sum() / (column * held).sum())
+        direction = fn.where(held, 0, direction).stored()
+        decrement = (direction * here.gradient).sum().stored()
+        going = (here.is_usable & (decrement > _ON_THE_RIDGE) & (steps_left > 0)).stored()
+        best, highest = u, lift(0)
+        for share in (1.0, 0.3):
+            candidate = (u + share * direction).stored()
+            gain = _gain(density, here, candidate, data, lift(1)).stored()
+            best, highest = fn.where(going & (gain > highest), candidate, best), fn.maximum(gain, highest)
+        going = (going & (highest > 0)).stored()
+        volume = 0.5 * (fn.log(here.factor.variances).sum() - fn.log((column * held).sum()))
+        log_prob = fn.where(here.is_usable, here.local.log_prob, -math.inf)
+        gained = gained + fn.where(going, highest, 0.5 * decrement)
+        return [going, steps_left - 1, gained, best, log_prob, volume, column, here.local.precision]
+
+    held, vector, matrix = given["held"], np.zeros(sparsity.size), np.zeros(sparsity.zeros().shape)
+    state: list[Operand] = [1.0, given["iterations"], 0.0, given["u"], 0.0, 0.0, vector, matrix]
+    _, _, gain, centre, log_prob, volume, column, precision = repeat(
+        step, state, [given["data"], given["spread"], held]
+    )
+    variance, precision = (column * held).sum(), precision.in_buffer()
+    sparsity.rows(precision)[:, 0].add(held * (1 / fn.square(_OVERLAP * given["step"]) - 1 / variance))
+    factor = sparsity.factorise(precision)
+    is_usable = fn.all_of(fn.isfinite(factor.variances) & (factor.variances > 0))
+    return {
+        "centre": centre,
+        "log_prob": log_prob,
+        "gain": gain,
+        "log_marginal": fn.where(is_usable, log_prob + volume, -math.inf),
+        "sd": fn.sqrt(variance),
+        "tangent": column / variance,
+        "variances": factor.variances,
+        "slopes": factor.slopes,
+    }
+
+
+def adapt_others(density: Density, given: Arrays) -> Arrays:
+    """The `centre` and `log_prob` of ``correct`` alone."""
+    found = correct(density, {**given, "step": lift(1)})
+    return {key: found[key] for key in ("centre", "log_prob")}
+
+
 def _gain(density: Density, here: Scored, candidate: Array, data: Array, power: Array) -> Array:
     """In the objective whose gradient ``score`` follows."""
     joint, losses = density.joint(candidate, data), []
@@ -117,12 +193,13 @@ def _gain(density: Density, here: Scored, candidate: Array, data: Array, power: 
     return impossible_if_undefined(tempered(joint, power) - here.local.log_prob - fn.total(losses))
 
 
-def funnels(density: Density, given: Arrays, information: Information) -> Arrays:
+def funnels(density: Density, given: Arrays) -> Arrays:
     """For each node that is drawn after its prior's parents, how that prior follows them near the `centre`.
 
     Returns the prior's `share` of the node's precision, given its `scale`; and along a second axis, for the prior's
     mean and for the change of its log scale, the `offsets` and the `slopes` on the parents.
     """
+    information = information_of(density)
     sparsity, centre, scale = information.sparsity, given["centre"], given["scale"]
     local = information.at(density, centre.as_read(), given["data"], scale)
     residuals, log_scales, offsets = sparsity.zeros(), sparsity.zeros(), zeros(centre.shape)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from sccnf.data.binding import DataSets
@@ -15,33 +14,10 @@ from sccnf.files.output import element_columns
 from sccnf.files.table import Array
 from sccnf.results.shapes import Shapes
 from sccnf.results.store import Entry
+from sccnf.results.summaries import STATISTICS, summarise
 
-STATISTICS = ("mean", "sd", "q5", "q50", "q95")
-_LEVELS = (0.05, 0.5, 0.95)
 _NUMBERS = ("ess", "k_hat", "log_evidence", "atypical")
 _PARTS = ("numbers", "estimates", "draws", "predictive", "data")
-
-
-def summarise(values: Tensor, weights: Tensor) -> Tensor:
-    """The weighted mean, standard deviation and 5%, 50% and 95% quantiles of draws.
-
-    The variance is Σ w (x - mean)² / (1 - Σ w²), and a quantile is the first draw at which the cumulative
-    weight reaches its level. ``values`` are (elements, draws, sets), the normalised ``weights`` are
-    (draws, sets), and the result is (sets, elements, statistics).
-    """
-    weights = weights.T.contiguous()[:, None]
-    values = values.permute(2, 0, 1).contiguous()
-    values = torch.where(weights > 0, values, math.inf)  # a draw without weight may hold anything
-    order = torch.from_numpy(np.argsort(values.numpy())) if values.is_cpu else values.argsort()  # NumPy's uses SIMD
-    cumulative = weights.expand_as(values).gather(-1, order).cumsum_(-1)
-    places = torch.searchsorted(cumulative, values.new_tensor(_LEVELS).repeat(*values.shape[:2], 1))
-    quantiles = values.gather(-1, order.gather(-1, places.clamp(max=values.shape[-1] - 1)))
-    median = quantiles[..., 1:2].nan_to_num(0, 0, 0)
-    offsets = torch.where(weights > 0, values - median, 0.0)
-    mean = offsets @ weights.mT
-    variance = (offsets - mean).square_() @ weights.mT / (1 - weights.square().sum(-1, keepdim=True))
-    quantiles = quantiles.masked_fill(offsets.isnan().any(-1, keepdim=True), math.nan)
-    return torch.cat([median + mean, variance.sqrt(), quantiles], -1)
 
 
 def bytes_for_each(shapes: Shapes, draws: int, predictive: bool) -> int:
@@ -149,6 +125,12 @@ class Answers:
             if chosen is not None:
                 draws = flat.take_along_dim(chosen[None], 1).permute(2, 1, 0).reshape(len(rows), -1, *shape)
                 self.draws[name][np.ix_(rows, np.arange(len(chosen)), *places)] = draws.cpu().numpy()
+
+    def refine(self, rows: Array, labels: Labels, name: str, values: Tensor, weights: Tensor) -> None:
+        """Summarise one array again, from draws in which each element has its own weights, shaped like them."""
+        shape, flat = values.shape[:-2], values.reshape(-1, *values.shape[-2:])
+        estimates = summarise(flat, weights.view_as(flat)).view(len(rows), *shape, -1)
+        self.estimates[name][np.ix_(rows, *self.shapes.places(name, shape, labels))] = estimates.cpu().numpy()
 
     def columns(self) -> dict[str, Array]:
         """The columns of the summary, by heading."""

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from sccnf.files.table import Array
-from sccnf.results.answers import STATISTICS, Answers
+from sccnf.results.answers import Answers
+from sccnf.results.summaries import STATISTICS
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -5,6 +5,7 @@ import torch
 
 from sccnf.backends.batching import sets_at_once, slices
 from sccnf.backends.instance import Instance
+from sccnf.backends.target import Target
 from sccnf.data.binding import Group
 from sccnf.data.simulation import simulate_given
 from sccnf.files.table import Array
@@ -23,8 +24,9 @@ def add_data(answers: Answers, instance: Instance, group: Group) -> None:
             kept[np.ix_(group.rows, *places)] = flat.reshape(-1, *variable.shape)
 
 
-def add_predictive(answers: Answers, instance: Instance, group: Group) -> None:
+def add_predictive(answers: Answers, target: Target, group: Group) -> None:
     """Blank observations are predicted too. A recursion reads its own predictions, not the data."""
+    instance = target.instance
     answered = np.flatnonzero(np.isin(answers.text["verdict"][group.rows], ["ok", "unchecked"]))
     draws, variables, device = answers.kept_draws, instance.program.variables, group.data.device
     most = sets_at_once(4 * draws * sum(variable.size for variable in variables.values()), device)
@@ -36,6 +38,7 @@ def add_predictive(answers: Answers, instance: Instance, group: Group) -> None:
     for part in slices(len(answered), most) if len(answered) else ():
         rows, data = group.rows[answered[part]], group.data[:, answered[part]]
         latents = {x: torch.tensor(answers.draws[x][index(rows, x)], device=device).flatten(0, 1) for x in names}
-        values = simulate_given(instance, data, latents, draws).values
+        seeds = target[torch.as_tensor(answered[part], device=device)].fork("predictive").uniforms(1, draws)[0]
+        values = simulate_given(instance, data, latents, draws, seeds.T.reshape(1, -1)).values
         for name in (name for name in answers.predictive if variables[name].size):
             answers.predictive[name][index(rows, name)] = values[name].unflatten(0, (-1, draws)).cpu().numpy()

@@ -9,26 +9,26 @@ import math
 import torch
 from torch import Tensor
 
-from sccnf.backends.instance import Instance
+from sccnf.backends.target import Target
 from sccnf.compiler.ir import functions as fn
 from sccnf.compiler.ir import queries
 from sccnf.compiler.ir.density import Density
 from sccnf.compiler.ir.distributions.continuous import Uniform
 from sccnf.compiler.ir.queries import Arrays
 from sccnf.compiler.ir.random import Random
-from sccnf.samplers.target import draw_prior
 
 _MOST_UNDEFINED = 1  # of the nudged draws
 _FINEST_SPREAD = 1e-14  # of a value, which is a few dozen roundings
 _TRIED_DRAWS, _NAMED_CELLS = 64, 6
 
 
-def cut_short(instance: Instance, u: Tensor, data: Tensor) -> list[str]:
-    """For each data set the reason, or nothing. ``u`` holds a few dozen equally weighted posterior draws."""
-    nudge, seeds = 0.5 * (u.roll(1, 1) - u.roll(2, 1)), instance.seeds(*u.shape[1:])
+def cut_short(target: Target, u: Tensor) -> list[str]:
+    """For data sets of one instance, each one's reason or nothing. ``u`` holds some equally weighted draws."""
+    instance, seeds = target.instance, target.fork("nudge").uniforms(1, u.shape[1])[0]
+    nudge = 0.5 * (u.roll(1, 1) - u.roll(2, 1))
     inputs = {"u": u.repeat(1, 2, 1), "nudge": torch.cat([nudge, -nudge], 1), "seed": seeds.repeat(2, 1)}
-    reasons = [""] * data.shape[1]
-    for site, is_undefined in reversed(instance.run(_undefined, inputs, {"data": data}).items()):
+    reasons = [""] * len(target)
+    for site, is_undefined in reversed(target.run(_undefined, inputs, {}).items()):
         for column in (is_undefined.sum(0) > _MOST_UNDEFINED).nonzero()[:, 0].tolist():
             reasons[column] = (
                 f"line {site.span.line} is undefined or overflows for plausible values of the latents: "
@@ -51,10 +51,10 @@ def _undefined(density: Density, given: Arrays) -> Arrays:
     }
 
 
-def impossible_because(instance: Instance, data: Tensor) -> str:
+def impossible_because(target: Target) -> str:
     """For one data set without any density: the first observation that no prior draw allows, if there is one."""
-    graph, u = instance.graph, data.new_zeros(0, 1, 1)
-    u = draw_prior(instance, data, _TRIED_DRAWS) if len(instance.mask) else u
+    instance, data, graph = target.instance, target.data, target.instance.graph
+    u = target.draw_prior(_TRIED_DRAWS) if target.nodes else data.new_zeros(0, 1, 1)
     for site, log_prob in instance.run(queries.terms, {"u": u}, {"data": data}, is_brief=True).items():
         never = (~log_prob.isfinite()).flatten(1).all(1).nonzero()
         if site.is_data and len(never):

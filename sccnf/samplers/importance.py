@@ -1,26 +1,44 @@
-"""Drawing from a proposal until the weights are good enough, or plainly never will be."""
+"""Importance sampling: drawing from a proposal until the weights are good enough, or plainly never will be."""
 
 import math
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol, Self
 
 import torch
 from torch import Tensor
 
-from sccnf.backends.batching import columns, sets_at_once, slices
-from sccnf.cnf.solve import SolverError
-from sccnf.guide.network import log_normal
-from sccnf.samplers.noise import Noise
-from sccnf.samplers.target import Target
-from sccnf.samplers.weights import HIGHEST_K_HAT, Weights, weigh
+from sccnf.backends.batching import select, sets_at_once, slices
+from sccnf.backends.target import Target
+from sccnf.laplace.components import Landmarks
+from sccnf.samplers.coverage import Coverage
+from sccnf.samplers.noise import noise_log_density, sobol_noise, stretch_for
+from sccnf.samplers.settings import Settings
+from sccnf.samplers.weights import Weights, k_hat_limit, weigh
 
-_FIRST_SURPLUS = 1.2
-_GROWTH = (1.25, 1.4, 1.6)  # then 2
-_FEWEST_DRAWS = 200  # below this, k-hat says nothing
-_MOST_UNSOLVED = 0.02
-_COPIES, _POOLED_BATCHES = 6, 12
+_FIRST_SURPLUS = 1.25  # a flow of 80% efficiency then needs no second round
+_FEWEST_DRAWS = 256  # below this, k-hat says nothing
+_SOBOL_BLOCK = 64  # Sobol points are even in whole blocks of a power of two
+_MOST_UNSOLVED = 0.02  # of the draws
+_COPIES = 6  # of the draws that are alive at once
+
+
+class Flow(Protocol):
+    """An invertible map from noise to each data set's latents. Both ways return log |d latents / d noise| too."""
+
+    @property
+    def dimensions(self) -> int:
+        """The nodes, and then any dimensions that augment them."""
+
+    @property
+    def has_closed_form(self) -> bool:
+        """Whether it is cheap enough to be a component of a mixture."""
+
+    def __getitem__(self, sets: Tensor | slice) -> Self: ...
+
+    def from_noise(self, noise: Tensor) -> Sequence[Tensor]: ...
+
+    def to_noise(self, u: Tensor) -> Sequence[Tensor]: ...
 
 
 class Proposal(Protocol):
@@ -37,117 +55,133 @@ class Proposal(Protocol):
 
 @dataclass(frozen=True)
 class Sample:
-    """Weighted draws for the data sets ``sets`` of a target. ``unsolved`` marks those whose density failed."""
+    """Weighted draws for the data sets ``sets`` of a target. ``unsolved`` marks those whose density failed.
+
+    Attributes:
+        marginals: Where independent blocks were joined, other draws and each node's weights for them, both shaped
+            like ``u``. They keep the light modes and tails that equally weighted draws would lack.
+    """
 
     sets: Tensor
     u: Tensor
     weights: Weights
     passed: Tensor
     unsolved: Tensor
+    marginals: tuple[Tensor, ...] = ()
 
     def __getitem__(self, chosen: Tensor) -> "Sample":
         """``chosen`` is a mask."""
-        if chosen.all():
+        return self.at(chosen.nonzero()[:, 0])
+
+    def at(self, places: Tensor) -> "Sample":
+        """``places`` rise."""
+        if len(places) == len(self.sets):
             return self
-        chosen = chosen.nonzero()[:, 0]
-        return Sample(
-            self.sets[chosen], columns(self.u, chosen), self.weights[chosen], self.passed[chosen], self.unsolved[chosen]
-        )
+        u, weights = select(self.u, places), self.weights[places]
+        marginals = tuple(select(x, places) for x in self.marginals)
+        return Sample(self.sets[places], u, weights, self.passed[places], self.unsolved[places], marginals)
+
+    def within(self, sets: Tensor) -> "Sample":
+        """With the places that its data sets have in a larger target, of which they are these ``sets``."""
+        return replace(self, sets=sets[self.sets])
 
 
 @dataclass(frozen=True)
 class FlowProposal:
+    """Unless it ``is_raw``, the noise has slightly heavier tails than in training, since thin ones cost the most."""
+
     target: Target
-    noise: Noise
+    flow: Flow
+    is_raw: bool = False
 
     def __getitem__(self, sets: Tensor | slice) -> "FlowProposal":
-        return FlowProposal(self.target[sets], self.noise)
+        return FlowProposal(self.target[sets], self.flow[sets], self.is_raw)
 
     def draw(self, start: int, stop: int) -> tuple[Tensor, Tensor]:
-        nodes = self.target.nodes
-        noise, log_density = self.noise.read(self.target.keys, nodes * self.target.posterior.flow.copies, start, stop)
-        u, log_det = _apart_if_stiff(self.target, noise, forwards=True)
-        return u[:nodes], log_density - log_det - log_normal(u[nodes:])
+        dimensions, nodes = self.flow.dimensions, self.target.nodes
+        drawn = sobol_noise(self.target, dimensions, start, stop, 0.0 if self.is_raw else stretch_for(dimensions))
+        u, log_det = self.flow.from_noise(drawn["noise"])
+        return u[:nodes], drawn["log_density"] - log_det - _log_normal(u[nodes:])
 
     def log_density(self, u: Tensor) -> Tensor:
-        augmented = self.target.posterior.augmented(u)
-        noise, log_det = _apart_if_stiff(self.target, augmented, forwards=False)
-        return self.noise.log_bulk_density(noise) - log_det - log_normal(augmented[len(u) :])
+        """With any augmenting dimensions at 0."""
+        added = u.new_zeros(self.flow.dimensions - len(u), *u.shape[1:])
+        noise, log_det = self.flow.to_noise(torch.cat([u, added]))
+        return noise_log_density(noise, stretch_for(len(noise))) - log_det - _log_normal(added)
 
 
-def _apart_if_stiff(target: Target, x: Tensor, forwards: bool) -> Sequence[Tensor]:
-    """An ODE flow's rows share their steps, so a data set that defeats the solver is split off."""
-    try:
-        return target.from_noise(x) if forwards else target.to_noise(x)
-    except SolverError:
-        if len(target) == 1:
-            return [torch.full_like(x, math.nan), torch.full_like(x[0], math.nan)]
-    halves = (slice(len(target) // 2), slice(len(target) // 2, None))
-    results = [_apart_if_stiff(target[half], x[..., half], forwards) for half in halves]
-    return [torch.cat(parts, -1) for parts in zip(*results, strict=True)]
+def _log_normal(x: Tensor) -> Tensor | float:
+    return -0.5 * (x.square().sum(0) + len(x) * math.log(2 * math.pi)) if len(x) else 0.0
 
 
 def first_draws(ess: int) -> int:
-    return max(_FEWEST_DRAWS, math.ceil(_FIRST_SURPLUS * ess))
+    return max(_FEWEST_DRAWS, math.ceil(_FIRST_SURPLUS * ess / _SOBOL_BLOCK) * _SOBOL_BLOCK)
 
 
 def batch_size(target: Target, draws: int) -> int:
-    return sets_at_once(_COPIES * draws * (1 + target.nodes), target.data.device)
+    return sets_at_once(_COPIES * draws * (1 + target.nodes), target.device)
 
 
-@dataclass(frozen=True)
-class _Drawn:
-    """The draws so far, for data sets that need more."""
+def draw_until(
+    proposal: Proposal, landmarks: Landmarks | None, settings: Settings, budget: int, is_last: bool = False
+) -> Iterator[Sample]:
+    """Yield every data set once, doubling its draws up to ``budget`` times those that a perfect proposal needs.
 
-    sets: Tensor
-    u: Tensor
-    log_weights: Tensor
-
-
-def draw_until(proposal: Proposal, ess: int, budget: int) -> Iterator[Sample]:
-    """Yield every data set once, with at most ``budget`` times the draws that a perfect proposal needs.
-
-    Batches fit the cache. What each leaves unfinished is pooled, so that later rounds have full batches too.
+    To pass, the draws must also visit the ``landmarks``. If this ``is_last`` of all proposals, and no number of draws
+    within the budget would settle a variance, they need only visit the mass.
     """
-    counts, growth = [0, first_draws(ess)], iter(_GROWTH)
-    while counts[-1] < (most := budget * counts[1]):
-        counts.append(min(most, math.ceil(counts[-1] * next(growth, 2))))
-    target = proposal.target
+    target, first = proposal.target, first_draws(settings.ess)
+    coverage = None if landmarks is None else coverage_of(proposal, landmarks)
 
-    def advance(waiting: Iterable[_Drawn], start: int, stop: int) -> Generator[Sample, None, list[_Drawn]]:
-        unfinished = []
-        for before in waiting:
-            u, log_weights = _weighted(proposal[before.sets], start, stop)
-            if start:
-                u, log_weights = torch.cat([before.u, u], 1), torch.cat([before.log_weights, log_weights])
-            sample = _judged(before.sets, u, log_weights, ess)
-            is_done = sample.passed | sample.unsolved | (sample.weights.ess * most < ess * stop) | (stop >= most)
+    def covered(sample: Sample) -> tuple[Sample, Tensor]:
+        """The sample, failed where it loses mass; and which of its data sets would do so with any number of draws."""
+        is_hopeless, places = torch.zeros_like(sample.passed), sample.passed.nonzero()[:, 0]
+        if coverage is None or not len(places):
+            return sample, is_hopeless
+        own, draws = sample.at(places), len(sample.weights.normalised)
+        losses = coverage.losses(own.sets, own.u, own.weights)
+        is_lossy = losses.matter(draws)
+        if is_lossy.any():
+            never = losses.matter(budget * first)
+            if is_last:
+                is_lossy = torch.where(never, losses.matter(draws, minds_variances=False), is_lossy)
+                never = losses.matter(budget * first, minds_variances=False)
+            is_hopeless[places] = never
+        return replace(sample, passed=sample.passed.index_put((places,), ~is_lossy)), is_hopeless
+
+    def advance(sets: Tensor, before: tuple[Tensor, Tensor] | None, stop: int) -> Iterator[Sample]:
+        """Batches fit the cache. What they leave unfinished is pooled, so that later rounds have full batches too."""
+        waiting: list[tuple[Tensor, Tensor, Tensor]] = []
+        for part in slices(len(sets), batch_size(target, stop)):
+            own = proposal[sets[part]]
+            u, log_density = own.draw(0 if before is None else len(before[1]), stop)
+            log_weights = torch.where(log_density.isfinite(), own.target.log_joint(u) - log_density, -math.inf)
+            if before is not None:
+                u, log_weights = torch.cat([before[0][..., part], u], 1), torch.cat([before[1][:, part], log_weights])
+            sample, is_hopeless = covered(_judged(sets[part], u, log_weights, settings))
+            is_hopeless |= (sample.weights.ess * budget * first < settings.ess * stop) | (2 * stop > budget * first)
+            is_done = sample.passed | sample.unsolved | is_hopeless
             if is_done.any():
                 yield sample[is_done]
-            if len(rest := (~is_done).nonzero()[:, 0]):
-                unfinished.append(_Drawn(before.sets[rest], columns(u, rest), columns(log_weights, rest)))
-        return unfinished
+            if not is_done.all():
+                rest = (~is_done).nonzero()[:, 0]
+                waiting.append((sample.sets[rest], select(u, rest), select(log_weights, rest)))
+            if waiting and (part.stop == len(sets) or sum(len(x[0]) for x in waiting) >= batch_size(target, stop)):
+                pooled, u, log_weights = (torch.cat(parts, -1) for parts in zip(*waiting, strict=True))
+                waiting = []
+                yield from advance(pooled, (u, log_weights), 2 * stop)
 
-    everyone = torch.arange(len(target), device=target.data.device)
-    for part in slices(len(target), _POOLED_BATCHES * batch_size(target, max(counts[1], most // 4))):
-        waiting = [_Drawn(everyone[part], *target.data.new_empty(2, 0, part.stop - part.start))]
-        for start, stop in pairwise(counts):
-            waiting = yield from advance(_rebatched(waiting, batch_size(target, stop)), start, stop)
-
-
-def _rebatched(parts: Sequence[_Drawn], most: int) -> Iterator[_Drawn]:
-    if parts:
-        whole = [torch.cat(tensors, -1) for tensors in zip(*(vars(part).values() for part in parts), strict=True)]
-        yield from (_Drawn(*(x[..., part] for x in whole)) for part in slices(len(whole[0]), most))
+    return advance(target.everyone(), None, first)
 
 
-def _judged(sets: Tensor, u: Tensor, log_weights: Tensor, ess: int) -> Sample:
+def coverage_of(proposal: Proposal, landmarks: Landmarks) -> Coverage:
+    return Coverage.of(proposal.target, landmarks, lambda sets, u: proposal[sets].log_density(u))
+
+
+def _judged(sets: Tensor, u: Tensor, log_weights: Tensor, settings: Settings) -> Sample:
     weights, unsolved = weigh(log_weights, u), torch.zeros_like(sets, dtype=torch.bool)
-    if (is_nan := log_weights.isnan()).any():
+    is_nan = log_weights.isnan()
+    if is_nan.any():
         unsolved = (is_nan & u.isfinite().all(0)).double().mean(0) > _MOST_UNSOLVED
-    return Sample(sets, u, weights, (weights.ess >= ess) & (weights.k_hat <= HIGHEST_K_HAT) & ~unsolved, unsolved)
-
-
-def _weighted(proposal: Proposal, start: int, stop: int) -> tuple[Tensor, Tensor]:
-    u, log_density = proposal.draw(start, stop)
-    return u, torch.where(log_density.isfinite(), proposal.target.log_joint(u) - log_density, -math.inf)
+    has_light_tail = weights.k_hat <= min(settings.highest_k_hat, k_hat_limit(len(log_weights)))
+    return Sample(sets, u, weights, (weights.ess >= settings.ess) & has_light_tail & ~unsolved, unsolved)

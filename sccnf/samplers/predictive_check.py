@@ -7,7 +7,8 @@ are, latents and observations alike, which shows both a prior far from the data 
 
 from torch import Tensor, special
 
-from sccnf.backends.instance import Instance
+from sccnf.backends.batching import select
+from sccnf.backends.target import Target
 from sccnf.compiler.ir import functions as fn
 from sccnf.compiler.ir.density import Density
 from sccnf.compiler.ir.queries import Arrays
@@ -17,16 +18,16 @@ DRAWS, _FIRST_DRAWS = 32, 8
 _LEVEL, _FIRST_LEVEL = 1e-3, 0.1
 
 
-def is_atypical(instance: Instance, u: Tensor, data: Tensor) -> Tensor:
+def is_atypical(target: Target, u: Tensor) -> Tensor:
     """``u`` holds equally weighted posterior draws. A few of them are enough to clear most data sets."""
-    is_found = _tail_chance(instance, u[:, :: DRAWS // _FIRST_DRAWS], data) < _FIRST_LEVEL
+    is_found = _tail_chance(target, u[:, :: DRAWS // _FIRST_DRAWS]) < _FIRST_LEVEL
     if len(suspects := is_found.nonzero()[:, 0]):
-        is_found[suspects] = _tail_chance(instance, u[..., suspects], data[:, suspects]) < _LEVEL
+        is_found[suspects] = _tail_chance(target[suspects], select(u, suspects)) < _LEVEL
     return is_found
 
 
-def _tail_chance(instance: Instance, u: Tensor, data: Tensor) -> Tensor:
-    found = instance.run(_replicate, {"u": u, "seed": instance.seeds(*u.shape[1:])}, {"data": data})
+def _tail_chance(target: Target, u: Tensor) -> Tensor:
+    found = target.run(_replicate, {"u": u, "seed": target.fork("replicate").uniforms(1, u.shape[1])[0]}, {})
     # A sum of Gaussian log densities falls short by a Gamma variable whose shape is its variance.
     variance = found["variance"].mean(0).clamp(min=0.5)
     return special.gammaincc(variance, (variance + found["shortfall"].mean(0)).clamp(min=0))

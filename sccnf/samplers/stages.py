@@ -1,30 +1,33 @@
-"""The ladder that a data set climbs until it has an answer that passes every check, or runs out of rungs."""
+"""The stages that a data set passes through until it has an answer that meets every check, or there are no more."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from sccnf.backends.batching import sets_at_once
-from sccnf.samplers import smc
-from sccnf.samplers.importance import FlowProposal, Sample, draw_until
-from sccnf.samplers.mixture import Mixture, adapt, pilot_draws
-from sccnf.samplers.modes import Modes, loses_mass
-from sccnf.samplers.noise import Noise
-from sccnf.samplers.search import find_modes
-from sccnf.samplers.target import Target
+from sccnf.backends.target import Target
+from sccnf.laplace.components import MODE, Gaussians, Landmarks
+from sccnf.laplace.search import Survey, survey
+from sccnf.samplers import blocks, mixture, smc
+from sccnf.samplers.adaptation import adapt, pilot_draws
+from sccnf.samplers.coverage import lies_beyond
+from sccnf.samplers.hamiltonian import Mover
+from sccnf.samplers.importance import Flow, FlowProposal, Proposal, Sample, coverage_of, draw_until, first_draws
+from sccnf.samplers.mixture import Components, Mixture
+from sccnf.samplers.reparameterisations import Centred, FlowNoise, NonCentred, Reparameterisation, is_hierarchical
+from sccnf.samplers.settings import Settings
 
-# The most draws, as multiples of what a perfect proposal would need.
-FLOW_BUDGET, ADAPTED_BUDGET = 16, 64
-# A poor proposal can miss the far end of a curved ridge and still have fair weights. For a few latents
-# adapting is cheap, so there the flow gets a smaller budget, and none if its symmetric KL is high.
-_FEW_NODES, _SMALL_BUDGET, TRUSTED_KL = 24, 4, 0.25
-
+METHODS = ("flow", "adapted", "smc")
 IMPOSSIBLE = "check these data against the model, whose indices start at 0"
 _UNSOLVED = "the ODE is too stiff to solve for many plausible draws: rescale it, or narrow the priors"
 _TOO_MANY_MODES = "the posterior has more modes than can be weighed: more data or narrower priors would single some out"
 _TOO_HARD = "even tempered SMC fell short: train the guide longer with --data, ask for a lower --ess, or reparameterise"
+
+_SMC_COMPONENTS = 32  # of the search's Gaussians, each of which costs every gradient about as much as a small model
+_JOINED_DRAWS = 4  # times the ESS, so that resampling each block adds little error
 
 
 @dataclass(frozen=True)
@@ -35,89 +38,161 @@ class Outcome:
     method: str
     reasons: Sequence[str] = ()
 
+    def within(self, sets: Tensor) -> "Outcome":
+        return replace(self, sample=self.sample.within(sets))
 
-class Ladder:
-    """``found_lost_mass`` turns true once a search has shown that the flow misses whole modes."""
 
-    def __init__(self, ess: int, noise: Noise, symmetric_kl: float) -> None:
-        self._trusts_flow = symmetric_kl <= TRUSTED_KL
-        self.ess, self.noise, self.found_lost_mass = ess, noise, False
+def answer(target: Target, flow: Flow | None, settings: Settings) -> Iterator[Outcome]:
+    """Yield every data set once. Without a ``flow``, the search's own Gaussians are the first proposal."""
+    if not target.nodes:  # the sum over discrete latents is exact, so there is nothing to improve on
+        assert flow is not None
+        for sample in draw_until(FlowProposal(target, flow), None, settings, 1):
+            yield from _settled(sample, "flow", IMPOSSIBLE)
+        return
 
-    def climb(self, target: Target, search_all: bool) -> Iterator[Outcome]:
-        flow, waiting = FlowProposal(target, self.noise), []
-        is_small = 0 < target.nodes <= _FEW_NODES
-        is_trusted = self._trusts_flow or not is_small
-        budget = min(FLOW_BUDGET, _SMALL_BUDGET) if is_small else FLOW_BUDGET
-        for sample in draw_until(flow, self.ess, budget if is_trusted else 1):
-            if not target.nodes:  # the sum over discrete latents is exact, so there is nothing to improve on
-                yield from _settled(sample, "flow", IMPOSSIBLE)
-                continue
-            sample = replace(sample, passed=sample.passed & is_trusted)
-            is_final = sample.passed & (not search_all)
-            if is_final.any():
-                yield Outcome(sample[is_final], "flow")
-            if not is_final.all():
-                waiting.append(sample[~is_final])
-            if sum(x.u.numel() for x in waiting) >= sets_at_once(1, target.data.device):
-                yield from self._search(flow, waiting)
-                waiting = []
-        if waiting:
-            yield from self._search(flow, waiting)
+    is_split = len(blocks.independent_blocks(target.instance)) > 1
+    hints = (
+        []
+        if flow is None
+        else [flow.from_noise(target.keys.new_zeros(flow.dimensions, 1, len(target)))[0][: target.nodes]]
+    )
+    found = survey(target.fork("search"), hints, settings.rounds[:1] if is_split else settings.rounds)
+    rest = (~found.is_unfinished).nonzero()[:, 0] if is_split else target.everyone()
+    if flow is not None and settings.flow_budget:
+        rest = yield from _try(FlowProposal(target, flow)[rest], found, rest, settings, settings.flow_budget, "flow")
+    if is_split:
+        rest = torch.cat([rest, found.is_unfinished.nonzero()[:, 0]]).sort().values
+    if not len(rest):
+        return
+    if is_split:
+        outcomes = _by_blocks(target[rest], settings)
+    else:
+        outcomes = _by_mixtures(
+            target[rest], flow[rest] if flow is not None and flow.has_closed_form else None, found[rest], settings
+        )
+    yield from (outcome.within(rest) for outcome in outcomes)
 
-    def _search(self, flow: FlowProposal, samples: Sequence[Sample]) -> Iterator[Outcome]:
-        sets = torch.cat([sample.sets for sample in samples])
-        best = [x.u.take_along_dim(x.weights.shares.nan_to_num(0).argmax(0)[None, None], 1) for x in samples]
-        modes, is_unfinished = find_modes(flow.target[sets], torch.cat(best, -1))
-        places, unanswered = torch.arange(len(sets), device=sets.device), []
-        for sample, own in zip(samples, places.split([len(sample.sets) for sample in samples]), strict=True):
-            is_lossy = loses_mass(flow[sample.sets], modes[own], sample) | is_unfinished[own]
-            # Poor weights alone are no alarm: on other rows they would show just as well.
-            self.found_lost_mass |= bool((is_lossy & (sample.passed | modes[own].has_rivals())).any())
-            is_sound = sample.passed & ~is_lossy
-            if is_sound.any():
-                yield Outcome(sample[is_sound], "flow")
-            if count := int(is_unfinished[own].sum()):
-                yield Outcome(sample[is_unfinished[own]], "flow", [_TOO_MANY_MODES] * count)
-            unanswered.append(own[~is_sound & ~is_unfinished[own]])
 
-        # Data sets with equally many modes go together, since a batch has the components of its worst.
-        rest, nodes = torch.cat(unanswered), flow.target.nodes
-        counts, order = modes.log_mass[:, rest].isfinite().sum(0).sort(descending=True, stable=True)
-        while len(order):
-            pilot = pilot_draws(nodes, int(counts[0])) * (16 + int(counts[0]))
-            count = sets_at_once(nodes * pilot // 2, sets.device)
-            part, counts, order = rest[order[:count]], counts[count:], order[count:]
-            for outcome in self._refine(flow.target[sets[part]], modes[part]):
-                yield replace(outcome, sample=replace(outcome.sample, sets=sets[part][outcome.sample.sets]))
+def _try(
+    proposal: Proposal, found: Survey, sets: Tensor, settings: Settings, budget: int, method: str, is_last: bool = False
+) -> Generator[Outcome, None, Tensor]:
+    """Importance sampling for the ``sets`` of a survey. Yields the answers, and returns the sets that have none."""
+    if not budget or not len(sets):
+        return sets
+    failed = []
+    for sample in draw_until(proposal, found[sets].landmarks, settings, budget, is_last):
+        failed.append(sets[sample.sets[~sample.passed]])
+        if sample.passed.any():
+            yield Outcome(sample[sample.passed].within(sets), method)
+    return torch.cat(failed).sort().values
 
-    def _refine(self, target: Target, modes: Modes) -> Iterator[Outcome]:
-        mixture, failed = adapt(target, modes, self._trusts_flow), []
-        for sample in draw_until(mixture, self.ess, ADAPTED_BUDGET):
-            is_sound = sample.passed & ~loses_mass(mixture[sample.sets], modes[sample.sets], sample)
-            is_impossible = (sample.weights.log_evidence == -torch.inf) & ~sample.unsolved
-            if is_sound.any():
-                yield Outcome(sample[is_sound], "adapted")
-            if is_impossible.any():
-                yield Outcome(sample[is_impossible], "adapted", [IMPOSSIBLE] * int(is_impossible.sum()))
-            failed.append(sample.sets[~is_sound & ~is_impossible])
-        if len(rest := torch.cat(failed)):
-            # Small batches, since each runs for as many stages as its hardest member needs.
-            for part in rest.split(sets_at_once(64 * smc.particles(self.ess) * (8 + target.nodes), rest.device)):
-                yield from self._anneal(mixture[part].without_flow(), modes[part], part)
 
-    def _anneal(self, reference: Mixture, modes: Modes, sets: Tensor) -> Iterator[Outcome]:
-        sample = smc.run_smc(reference, self.ess)
-        # Annealing finds the main mode however thinly the reference covers it, but it cannot hop to others.
-        others = replace(modes, log_prob=modes.log_prob.clone())
-        others.log_prob[0] = -torch.inf
-        is_lossy = loses_mass(reference, others, sample)
-        sample = replace(sample, sets=sets, passed=sample.passed & ~is_lossy)
-        for chosen, reason in ((is_lossy, _TOO_MANY_MODES), (~is_lossy, _TOO_HARD)):
+def _by_mixtures(target: Target, flow: Flow | None, found: Survey, settings: Settings) -> Iterator[Outcome]:
+    """Data sets with about equally many landmarks go together."""
+    landmarks = found.landmarks[~found.landmarks.is_held_out]
+    numbers = 16 * landmarks.slopes.shape[:2].numel() + 16 * target.nodes
+    for sets, table in landmarks.tables(len(target), landmarks.log_mass, settings.most_components, numbers):
+        local = landmarks.at(table)
+        parts = [(mixture.at_landmarks(target[sets], local), 0.5)]
+        parts.append((mixture.over_the_prior(target[sets], found.centre[:, sets], found.spread[:, sets]), 0.03))
+        if flow is not None:
+            parts.append((mixture.standard(target[sets], FlowNoise(flow[sets]), [1.0]), 0.47))
+        first = Mixture.of(target[sets].fork("mixture"), parts)
+        rest = yield from _try(first, found, sets, settings, settings.mixture_budget, "adapted")
+        held = 64 * pilot_draws(target.nodes) * (4 + target.nodes) + 16 * numbers * landmarks.slopes.shape[1]
+        for places in torch.searchsorted(sets, rest).split(sets_at_once(held // 16, target.device)):
+            if len(places):
+                yield from _adapted(first[places], local[places], found, sets[places], settings)
+
+
+def _adapted(first: Mixture, local: Landmarks, found: Survey, sets: Tensor, settings: Settings) -> Iterator[Outcome]:
+    target = first.target.fork("adapted")
+    shape = _heaviest(target, local, found.centre[:, sets], found.spread[:, sets])
+    parts = [(part, 0.3 if k == 0 else 0.03) for k, part in enumerate(first.parts[:2])]
+    wider = Gaussians.joined([shape, replace(shape, variances=4 * shape.variances)], -2)
+    parts.append((mixture.equally(Centred(), wider, mixture.degrees_for(target), is_adaptive=True), 0.2))
+    others = [part.coordinates for part in first.parts[2:]]
+    if is_hierarchical(target.instance):
+        others.append(NonCentred())
+    for coordinates in others:
+        parts.append((_standard_and_at_mode(target, coordinates, shape), 0.3))
+    for places, fitted in adapt(Mixture.of(target, parts), shape, settings.adaptations):
+        rest = yield from _try(fitted, found, sets[places], settings, settings.adapted_budget, "adapted", is_last=True)
+        failed = torch.searchsorted(sets[places], rest)
+        # Small batches, since the particles of each data set take much memory.
+        for part in failed.split(sets_at_once(4 * smc.particles(settings.ess) * (8 + target.nodes), target.device)):
+            if len(part):
+                own = sets[places[part]]
+                outcomes = _annealed(fitted[part], shape[places[part]], found[own], settings)
+                yield from (outcome.within(own) for outcome in outcomes)
+
+
+def _heaviest(target: Target, local: Landmarks, centre: Tensor, spread: Tensor) -> Gaussians:
+    """The Gaussian of each data set's heaviest mode, or of its prior if the search found none."""
+    best = local.log_mass.masked_fill(local.traced != MODE, -math.inf).argmax(0)
+    prior, exists = mixture.around(target, centre[:, None], spread[:, None]), local.log_mass[0].isfinite()
+    chosen = {
+        name: x.take_along_dim(best.expand(*x.shape[:-2], 1, -1), -2) for name, x in Gaussians.arrays(local).items()
+    }
+    return Gaussians(**{name: torch.where(exists, x, prior.arrays()[name]) for name, x in chosen.items()})
+
+
+def _standard_and_at_mode(target: Target, coordinates: Reparameterisation, mode: Gaussians) -> Components:
+    part = mixture.standard(target, coordinates, [1.0, 1.5, 0.6], is_adaptive=True)
+    part.gaussians.centre[:, 2:] = coordinates.from_latents(mode.centre, target)[0].nan_to_num(0, 0, 0)
+    return part
+
+
+def _annealed(fitted: Mixture, shape: Gaussians, found: Survey, settings: Settings) -> Iterator[Outcome]:
+    reference, target = fitted.without_flow(), fitted.target
+    local = reference.parts[0]
+    gaussians = local.gaussians.mapped(lambda x: x[..., :_SMC_COMPONENTS, :])
+    local = replace(local, gaussians=gaussians, log_shares=local.log_shares[:_SMC_COMPONENTS].log_softmax(0))
+    reference = replace(reference, parts=(local, *reference.parts[1:]))
+    unit = mixture.standard(target, Centred(), [1.0]).gaussians
+    metrics = [shape if isinstance(x, Centred) else unit for x in Mover.reparameterisations(target)]
+    # Moves explore the main mode's own hill however thinly the reference covers it, but cannot hop to others.
+    modes = found.landmarks[found.landmarks.traced == MODE]
+    others = modes[modes.ranks(modes.log_mass, len(target)) > 0]
+    coverage = replace(coverage_of(reference, others), log_total=modes.log_total(len(target)))
+    for sample in smc.run_smc(reference, metrics, settings.ess):
+        losses = coverage.losses(sample.sets, sample.u, sample.weights)
+        is_lossy = sample.passed & losses.matter(len(sample.weights.normalised), minds_variances=False)
+        is_impossible = sample.weights.log_evidence == -math.inf
+        is_short = lies_beyond(found[sample.sets].landmarks, sample.u)
+        sample = replace(sample, passed=sample.passed & ~is_lossy & ~is_short)
+        for chosen, reason in (
+            (is_lossy, _TOO_MANY_MODES),
+            (is_impossible, IMPOSSIBLE),
+            (~is_lossy & ~is_impossible, _TOO_HARD),
+        ):
             yield from _settled(sample[chosen], "smc", reason)
+
+
+def _by_blocks(target: Target, settings: Settings) -> Iterator[Outcome]:
+    """The blocks' errors add up in the evidence, so each gets more draws."""
+    count = len(blocks.independent_blocks(target.instance))
+    stricter = replace(settings, ess=settings.ess * min(count, _JOINED_DRAWS))
+    draws = first_draws(_JOINED_DRAWS * settings.ess)
+    for sets in target.everyone().split(sets_at_once(draws * target.nodes // 4, target.device)):
+        by_block = [list(answer(blocks.of_block(target[sets], number), None, stricter)) for number in range(count)]
+        sample = blocks.joined(target[sets], [[outcome.sample for outcome in x] for x in by_block], draws)
+        ends = [("adapted", "")] * len(sets)
+        for outcome in (outcome for outcomes in by_block for outcome in outcomes):
+            for k, place in enumerate(outcome.sample.sets.tolist()):
+                method, reason = ends[place]
+                ends[place] = (
+                    max(method, outcome.method, key=METHODS.index),
+                    outcome.reasons[k] if outcome.reasons else reason,
+                )
+        for method, reason in dict.fromkeys(ends):
+            chosen = torch.tensor([end == (method, reason) for end in ends], device=sets.device)
+            yield Outcome(sample[chosen].within(sets), method, [reason] * int(chosen.sum()) if reason else ())
 
 
 def _settled(sample: Sample, method: str, reason: str) -> Iterator[Outcome]:
     if sample.passed.any():
         yield Outcome(sample[sample.passed], method)
-    if len((failed := sample[~sample.passed]).sets):
+    if not sample.passed.all():
+        failed = sample[~sample.passed]
         yield Outcome(failed, method, [_UNSOLVED if unsolved else reason for unsolved in failed.unsolved.tolist()])

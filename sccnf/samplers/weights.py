@@ -6,6 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from sccnf.backends.batching import select
+from sccnf.backends.target import Target
+
 HIGHEST_K_HAT = 0.7
 _NO_TAIL = (
     2.0  # a Pareto distribution fitted to weights within this factor describes their bumps or rounding, not a tail
@@ -14,22 +17,22 @@ _NO_TAIL = (
 
 @dataclass(frozen=True)
 class Weights:
-    """``shares`` is (draws, sets) and sums to 1 over the draws; the rest have one entry for each data set.
+    """``normalised`` is (draws, sets) and sums to 1 over the draws; the rest have one entry for each data set.
 
     ``ess`` is that of the raw weights: smoothing would hide one draw that holds half of the mass.
     """
 
-    shares: Tensor
+    normalised: Tensor
     ess: Tensor
     k_hat: Tensor
     log_evidence: Tensor
 
     def __getitem__(self, sets: Tensor) -> "Weights":
-        return Weights(self.shares[:, sets], self.ess[sets], self.k_hat[sets], self.log_evidence[sets])
+        return Weights(select(self.normalised, sets), self.ess[sets], self.k_hat[sets], self.log_evidence[sets])
 
 
-def effective_size(shares: Tensor) -> Tensor:
-    return (shares.sum(0).square() / shares.square().sum(0)).nan_to_num(0)
+def effective_size(weights: Tensor) -> Tensor:
+    return (weights.sum(0).square() / weights.square().sum(0)).nan_to_num(0)
 
 
 def weigh(log_weights: Tensor, u: Tensor | None = None) -> Weights:
@@ -49,25 +52,25 @@ def weigh(log_weights: Tensor, u: Tensor | None = None) -> Weights:
     smoothed = (threshold + scale * torch.expm1(-k_hat * torch.log1p(-levels)) / k_hat).clamp(max=1)
     is_flat = threshold > 1 / _NO_TAIL
     smoothed = torch.where(smoothed.isfinite().all(0) & ~is_flat & (threshold > 0), smoothed, tail)
-    shares = raw.scatter(0, places[:-1].flip(0), smoothed)
+    weights = raw.scatter(0, places[:-1].flip(0), smoothed)
     k_hat = k_hat.nan_to_num(math.inf, math.inf)
     k_hat = torch.where(is_flat, torch.minimum(k_hat, (tail / threshold).log().mean(0)), k_hat)  # Hill's estimate
     ess = effective_size(raw)
     if u is not None and len(u):
         ess = torch.minimum(ess, _moment_ess(raw / raw.sum(0), u))
-    return Weights(shares / shares.sum(0), ess, k_hat, top + raw.mean(0).log())
+    return Weights(weights / weights.sum(0), ess, k_hat, top + raw.mean(0).log())
 
 
-def _moment_ess(shares: Tensor, u: Tensor) -> Tensor:
+def _moment_ess(weights: Tensor, u: Tensor) -> Tensor:
     """Heavy weights on outlying draws cost more than the weights alone show. This is the number of perfect
     draws that would give the worst node's mean as precisely, or twice the number for its variance."""
-    u = torch.where(shares > 0, u, 0.0)
-    squares = (u - (shares * u).sum(1, keepdim=True)).square_()
-    weighted = shares * squares
+    u = torch.where(weights > 0, u, 0.0)
+    squares = (u - (weights * u).sum(1, keepdim=True)).square_()
+    weighted = weights * squares
     variance = weighted.sum(1, keepdim=True)
-    of_mean = variance[:, 0] / (weighted * shares).sum(1)
-    weighted = (squares - variance).square_().mul_(shares)
-    return torch.minimum(of_mean, 2 * weighted.sum(1) / (weighted * shares).sum(1)).amin(0).nan_to_num(0)
+    of_mean = variance[:, 0] / (weighted * weights).sum(1)
+    weighted = (squares - variance).square_().mul_(weights)
+    return torch.minimum(of_mean, 2 * weighted.sum(1) / (weighted * weights).sum(1)).amin(0).nan_to_num(0)
 
 
 def _fit_pareto(excess: Tensor) -> tuple[Tensor, Tensor]:
@@ -82,12 +85,30 @@ def _fit_pareto(excess: Tensor) -> tuple[Tensor, Tensor]:
     return (count * shape + 5) / (count + 10), -shape / rate  # a weak prior pulls the shape towards 1/2
 
 
-def resample(shares: Tensor, count: int) -> Tensor:
-    """Systematic resampling along the first axis: indices shaped (count, ...), in rising order."""
-    cumulative = shares.nan_to_num(0).movedim(0, -1).cumsum(-1).contiguous()
-    offsets = torch.rand_like(cumulative[..., :1]) + torch.arange(count, device=shares.device)
-    chosen = torch.searchsorted(cumulative, offsets / count * cumulative[..., -1:], right=True)
-    return chosen.clamp(max=len(shares) - 1).movedim(-1, 0)
+def k_hat_limit(draws: int) -> float:
+    """Above this, so few draws cannot give a reliable estimate. It reaches 0.7 at about 2,200 draws."""
+    return 1 - 1 / math.log10(draws)
+
+
+def resample(weights: Tensor, count: int, offsets: Tensor) -> Tensor:
+    """Systematic resampling along the first axis: indices shaped (count, ...), in rising order.
+
+    ``offsets`` holds a uniform number for each place on the other axes.
+    """
+    cumulative = weights.nan_to_num(0).movedim(0, -1).cumsum(-1).contiguous()
+    levels = (offsets[..., None] + torch.arange(count, device=weights.device)) / count
+    chosen = torch.searchsorted(cumulative, levels * cumulative[..., -1:], right=True)
+    return chosen.clamp(max=len(weights) - 1).movedim(-1, 0)
+
+
+def equally_weighted(target: Target, weights: Tensor, count: int) -> Tensor:
+    """The same for each data set of a target, in random order.
+
+    The draws are sorted by weight first, or the even steps could fall in with the period of the Sobol points.
+    """
+    weights, order = weights.sort(dim=0, stable=True)
+    offsets, ranks = target.uniforms(1, count + 1)[0].split([1, count])
+    return order.gather(0, resample(weights, count, offsets[0])).gather(0, ranks.argsort(0))
 
 
 def temper(log_weights: Tensor, least_ess: Tensor | float, most: Tensor | float = 1.0) -> Tensor:

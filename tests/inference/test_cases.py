@@ -5,12 +5,14 @@ The guides get only a few steps: an answer has to be right however poor the guid
 
 import math
 import warnings
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pytest
 
 import sccnf
+from tests.inference.support import ONLY_SMC, infer_with
 
 STEPS = 30
 
@@ -19,6 +21,13 @@ def infer(source, data, ess=4000, steps=STEPS, **options):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", sccnf.SccnfWarning)
         return sccnf.infer(sccnf.compile_source(source), data, ess=ess, steps=steps, **options)
+
+
+def infer_by(settings, source, data, ess=4000, steps=STEPS, **options):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", sccnf.SccnfWarning)
+        guide = sccnf.train(sccnf.compile_source(source), data=data, steps=steps, **options)
+        return infer_with(settings, guide, data, ess)
 
 
 def check(result, row, log_evidence, **moments):
@@ -105,8 +114,7 @@ def test_a_small_second_mode(start):
     assert 0.012 < (result.draws["theta"] < 0).mean() < 0.025
 
 
-def test_a_mode_lost_in_the_audited_rows_is_searched_for_in_all(monkeypatch):
-    monkeypatch.setattr("sccnf.samplers.stages.TRUSTED_KL", math.inf)
+def test_a_mode_that_the_flow_lacks_is_found_in_every_row():
     # The untrained anchor sits on the main mode alone, and its weights look perfect.
     result = infer(SQUARED, {"y": np.full(100, 4.0)}, ess=1000, steps=0, start="anchor")
     assert (result.summary["verdict"] == "ok").all()
@@ -256,10 +264,8 @@ def test_order_matters_in_a_recursion():
     ],
     ids=range(10),
 )
-def test_the_top_rung_gives_the_same_answers(case, monkeypatch):
-    monkeypatch.setattr("sccnf.samplers.importance.HIGHEST_K_HAT", -math.inf)
-    monkeypatch.setattr("sccnf.samplers.stages.FLOW_BUDGET", 1)
-    monkeypatch.setattr("sccnf.samplers.stages.ADAPTED_BUDGET", 1)
+def test_smc_gives_the_same_answers(case, monkeypatch):
+    monkeypatch.setitem(globals(), "infer", partial(infer_by, ONLY_SMC))
     case()
 
 
@@ -290,9 +296,7 @@ def test_empty_plates_of_vectors_mix_with_full_ones():
     assert summary["z[0,1].mean"].isna().tolist() == (values["N"] == 0).tolist()
 
 
-def test_a_mode_that_smc_cannot_reach_withholds_the_answer(monkeypatch):
-    monkeypatch.setattr("sccnf.samplers.importance.HIGHEST_K_HAT", -math.inf)
-    monkeypatch.setattr("sccnf.samplers.mixture._MOST_MODES", 1)
-    monkeypatch.setattr("sccnf.samplers.mixture._MOST_ROUNDS", 0)
-    result = infer("theta ~ Normal(0.1, 1)\nobserve y ~ Normal(theta**2, 1e-6)", {"y": 4}, ess=400, steps=0)
+def test_a_mode_that_smc_cannot_reach_withholds_the_answer():
+    source = "theta ~ Normal(0, 30)\nobserve y ~ Normal(cos(theta), 1e-6)"
+    result = infer_by(replace(ONLY_SMC, most_components=2, adaptations=0), source, {"y": 0.5}, ess=400, steps=0)
     check_withheld(result, 0, "unreliable", "more modes")

@@ -98,8 +98,8 @@ def test_a_guide_trained_for_five_steps_is_called_out():
 
 
 def test_wrong_checked_answers_fail(exact, monkeypatch):
-    log_joint = Instance.log_joint
-    monkeypatch.setattr(Instance, "log_joint", lambda self, u, data: log_joint(self, u - 0.5, data))
+    results = Instance.results
+    monkeypatch.setattr(Instance, "results", lambda self, u, *rest: results(self, u + 0.5, *rest))
     report = exact.check(simulations=400)
     assert report.status == "fail" and "miscalibrated" in alarms(report)
 

@@ -1,4 +1,4 @@
-"""Checked answers against closed forms and published references, rung by rung."""
+"""Checked answers against closed forms and published references, stage by stage."""
 
 import math
 from importlib.resources import files
@@ -10,11 +10,12 @@ from scipy import special, stats
 
 import sccnf
 from benchmarks import posteriordb
-from sccnf.results.answers import summarise
-from sccnf.samplers import search
-from sccnf.samplers import stages as ladder
-from sccnf.samplers.noise import Noise, keys_of
-from sccnf.samplers.weights import weigh
+from sccnf.backends.target import Target, keys_of
+from sccnf.compiler.frontend.program import ShapeSignature
+from sccnf.results.summaries import summarise
+from sccnf.samplers.noise import noise_log_density, sobol_noise
+from sccnf.samplers.weights import k_hat_limit, weigh
+from tests.inference.support import BLIND_SMC, infer_with
 
 EXAMPLES = files("sccnf.models")
 
@@ -62,7 +63,7 @@ def test_augmenting_dimensions_keep_the_weights_exact():
 
 
 @pytest.mark.parametrize("mask", ["faithful", "random"])
-def test_an_untrained_guide_is_rescued_by_the_adapted_rung(mask):
+def test_an_untrained_guide_is_rescued_by_the_adapted_stage(mask):
     model = sccnf.compile(EXAMPLES / "gaussian_tree.ppl")
     values = model.simulate(3, seed=0)
     summary = sccnf.train(model, steps=0, start="prior", mask=mask).infer(values, ess=4000).summary
@@ -70,19 +71,10 @@ def test_an_untrained_guide_is_rescued_by_the_adapted_rung(mask):
     assert (summary["method"] == "adapted").all()
 
 
-@pytest.fixture
-def only_smc(monkeypatch):
-    """Leave the top rung alone, with a reference that is far too wide."""
-    monkeypatch.setattr(ladder, "FLOW_BUDGET", 1)
-    monkeypatch.setattr(ladder, "ADAPTED_BUDGET", 1)
-    monkeypatch.setattr("sccnf.samplers.mixture._MOST_ROUNDS", 0)
-    monkeypatch.setattr("sccnf.samplers.search.Curvature.is_affordable", lambda instance: False)
-
-
-def test_smc_alone_finds_the_closed_form(only_smc):
+def test_smc_alone_finds_the_closed_form():
     model = sccnf.compile(EXAMPLES / "state_space.ppl")
     y = model.simulate(2, seed=0)["y"].numpy()
-    summary = sccnf.train(model, steps=0, start="prior").infer({"y": y}, ess=2000).summary
+    summary = infer_with(BLIND_SMC, sccnf.train(model, steps=0, start="prior"), {"y": y}, ess=2000).summary
     covariance = 25 + 0.01 * np.minimum.outer(np.arange(4), np.arange(4))
     assert_matches(summary, *gaussian_posterior(np.zeros(4), covariance, np.eye(4), 0.1, y), tolerance=0.2)
     assert (summary["method"] == "smc").all()
@@ -155,25 +147,35 @@ def test_evenly_spaced_modes_beside_a_latent_scale_are_all_kept():
     assert row["eighth.mean"] == pytest.approx(4 * np.pi * stats.norm(0, 40).pdf(16 * np.pi), abs=0.025)
 
 
-def test_the_sweep_for_aliases_is_always_along_the_period(monkeypatch):
-    """Some climbs run off along the jitter. That must not hide the coordinate which has the aliases."""
-    rng, swept = np.random.default_rng(0), []
+def test_a_short_period_is_found_among_its_aliases():
+    rng = np.random.default_rng(0)
     t = np.sort(rng.uniform(0, 1000, 38))
-    star = {
-        "t": t,
-        "d": np.full(38, 3.0),
-        "y": np.tile(38 * np.cos(2 * np.pi * t / 2.25) + rng.normal(0, 4, 38), (24, 1)),
-    }
-    guide = sccnf.train(sccnf.compile(EXAMPLES / "radial_velocity.ppl", {"eccentric": 0}), data=star, steps=0)
+    y = 38 * np.cos(2 * np.pi * t / 2.25) + rng.normal(0, 4, (3, 38))
+    model = sccnf.compile(EXAMPLES / "radial_velocity.ppl", {"eccentric": 0})
+    summary = sccnf.infer(model, {"t": t, "d": np.full(38, 3.0), "y": y}, steps=0).summary
+    assert np.exp(summary["log_P.mean"]).tolist() == pytest.approx([2.25] * 3, abs=1e-3)
 
-    def give_up(target, modes):
-        node, instance = search._coordinate_to_sweep(target, modes), target.instance
-        swept.append(None if node is None else instance.graph.latents.name(instance.mask.latents[node]))
-        return modes, True
 
-    monkeypatch.setattr(search, "_scan_until_settled", give_up)
-    guide.infer(star)
-    assert swept == ["log_P"] * 24
+def test_a_mode_at_which_two_latents_differ_is_found():
+    """Climbs end on the plateau where tanh is 1. The data fit only with x three sds out, and a of the other sign."""
+    source = "x ~ StudentT(3, 0, 1)\na ~ Normal(0, 1000)\nobserve y ~ Normal(a * tanh([0.672, 3.376] - x), 0.01)"
+    y = 0.54 * np.tanh(np.array([0.672, 3.376]) - 3.8)
+    summary = sccnf.infer(sccnf.compile_source(source), {"y": np.tile(y, (40, 1))}, steps=0).summary
+    assert summary["x.mean"].to_numpy() == pytest.approx(3.8, abs=0.02)
+
+
+def test_a_mirror_image_far_out_in_a_heavy_tailed_prior_is_weighed():
+    source = "x ~ Cauchy(2, 0.2)\nobserve y ~ Normal(x**2, 0.02)\nreport is_negative = x < 0"
+    summary = sccnf.infer(sccnf.compile_source(source), {"y": np.full(10, 2.4**2)}, steps=0).summary
+    near, far = stats.cauchy(2, 0.2).pdf([2.4, -2.4])
+    assert summary["is_negative.mean"].to_numpy() == pytest.approx(far / (near + far), rel=0.1)
+
+
+def test_a_thin_hyperbola_is_followed_along_both_branches():
+    source = "a ~ Normal(0, 1)\nb ~ Normal(0, 1)\nobserve y ~ Normal(a * b, 0.001)\nreport is_positive = a > 0"
+    summary = sccnf.infer(sccnf.compile_source(source), {"y": [0.5, 2.0]}, steps=0).summary
+    assert summary["log_evidence"].to_numpy() == pytest.approx(np.log(special.k0([0.5, 2.0]) / np.pi), abs=0.1)
+    assert summary["is_positive.mean"].to_numpy() == pytest.approx(0.5, abs=0.05)
 
 
 def test_a_ring_is_covered_all_the_way_round():
@@ -204,16 +206,15 @@ def test_eight_schools_matches_quadrature():
         assert row[f"{name}.mean"] == pytest.approx((special.softmax(log_joint) * grid).sum(), abs=0.25)
 
 
-def test_reported_ess_is_honest_and_atypical_is_rare(monkeypatch):
+def test_reported_ess_is_honest_and_atypical_is_rare():
     """The errors of many means, in standard errors that the ESS implies, have a variance of at most 1."""
-    monkeypatch.setattr(ladder, "TRUSTED_KL", math.inf)
     model = sccnf.compile_source("rate ~ Gamma(2, 2)\nobserve y ~ Exponential(rate * ones(3))")
     y = model.simulate(1500, seed=0)["y"].numpy()
     summary = sccnf.train(model, steps=0, start="prior").infer({"y": y}).summary
     rate = 2 + y.sum(1)
     errors = (summary["rate.mean"] - 5 / rate) / (math.sqrt(5) / rate) * np.sqrt(summary["ess"])
     assert (summary["verdict"] == "ok").all() and (summary["ess"] >= 400).all() and (summary["k_hat"] <= 0.7).all()
-    assert 0.3 < errors.var() < 1.15 and abs(errors.mean()) < 0.15
+    assert errors.var() < 1 and abs(errors.mean()) < 0.15
     assert summary["atypical"].mean() < 0.005
 
 
@@ -238,10 +239,21 @@ def test_awkward_weights():
     assert weights.k_hat[0] == 0
 
 
-def test_defensive_noise_has_the_density_that_it_claims():
-    noise, log_density = Noise(0, is_defensive=True).read(keys_of(["a"], torch.device("cpu")), 2, 0, 400_000)
+def test_the_limit_on_k_hat_is_the_published_one():
+    """Vehtari et al. (2024), table 1."""
+    assert [k_hat_limit(draws) for draws in (100, 320, 2200)] == pytest.approx([0.5, 0.6, 0.7], abs=0.005)
+
+
+def test_stretched_noise_has_the_density_that_it_claims():
+    instance = (
+        sccnf.compile_source("a ~ Normal(0, 1)\nobserve y ~ Normal(a, 1)")._binder("cpu").runtime.at(ShapeSignature())
+    )
+    target = Target.of([(instance, torch.zeros(1, 1, dtype=torch.float64))], keys_of(0, ["a"], instance.device))
+    drawn = sobol_noise(target, 2, 0, 2**16, stretch=0.4)
+    noise, log_density = drawn["noise"], drawn["log_density"]
+    np.testing.assert_allclose(noise_log_density(noise, 0.4), log_density)
     for truth in (stats.norm(), stats.norm(0, 1.5)):
-        assert np.exp(truth.logpdf(noise).sum(0) - log_density.numpy()).mean() == pytest.approx(1, abs=0.02)
+        assert np.exp(truth.logpdf(noise).sum(0) - log_density.numpy()).mean() == pytest.approx(1, abs=0.002)
 
 
 def test_weighted_summaries_match_numpy():

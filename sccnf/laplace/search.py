@@ -1,0 +1,262 @@
+"""Finding all of a posterior's mass without the flow. Weights cannot show mass that a proposal never visits.
+
+Each round climbs from dispersed starts and from the peaks of scans, and traces profiles from the heavy modes that
+are new. A data set goes on to a larger round for as long as it keeps finding mass, or its scans are too coarse.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sccnf.backends.batching import select
+from sccnf.backends.target import Target
+from sccnf.laplace import scoring
+from sccnf.laplace.components import MODE, Landmarks
+from sccnf.laplace.curvature import Curvature, sparsity_of
+from sccnf.laplace.profiles import trace_profiles
+from sccnf.laplace.scans import scan
+from sccnf.laplace.sweeps import sweep
+
+
+@dataclass(frozen=True)
+class Round:
+    """The numbers of dispersed starts, of modes to scan from, of peaks to climb from each scan, and of the far
+    points that a sweep tries on each side of the best mode."""
+
+    starts: int
+    bases: int
+    peaks: int
+    sweeps: int
+
+
+ROUNDS = (Round(8, 1, 8, 6), Round(32, 2, 16, 32), Round(64, 4, 64, 64), Round(64, 4, 128, 0), Round(64, 4, 128, 0))
+_PRIOR_DRAWS = 64  # give its quartiles to about a sixth of its sd
+_CANDIDATES = 4  # for each start, of which the first with any density is taken
+_WIDENING = 3.0  # of the prior, for most starts; scans reach further
+_VAGUE = 10.0  # a prior this wide in unconstrained space may have an absurd median, so 0 is tried too
+_ITERATIONS = 40
+_FAINT_PRIOR = 1e-10
+_FIRST_GRID, _REFINEMENT, _FINEST_GRID = 64, 8, 32_768
+_MOST_SCAN_WORK = 1e8  # elements for one scan of one data set: about a tenth of a second
+_MOST_LANDMARKS = 16_384
+_PLATE = 16  # a statement with more latents is a plate, whose latents follow the traced ones
+_TRACED_IN_TURN, _MOST_TRACED = 3, 32  # modes in each round; any more are traced together
+_WORTH_TRACING, _WORTH_A_ROUND, _WORTH_KEEPING = 1e-3, 1e-4, 1e-12  # shares of the mass
+_MANY_MODES = 0.4  # of a round's climbs: if more end in new places, however low, a higher one may be unseen
+_SAME_PLACE, _SAME_HEIGHT = 2.0, 2.0  # squared standard deviations, and nats
+_ON_A_PROFILE = 6.0  # the same; between two of its points, a ridge bends away from their Gaussians
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a search has found. ``centre`` and ``spread`` describe each data set's prior, as (nodes, sets).
+
+    Attributes:
+        is_unfinished: The last round was still finding mass.
+    """
+
+    landmarks: Landmarks
+    centre: Tensor
+    spread: Tensor
+    is_unfinished: Tensor
+
+    def __getitem__(self, sets: Tensor) -> "Survey":
+        landmarks = self.landmarks.of_sets(sets, len(self.is_unfinished))
+        return Survey(landmarks, self.centre[:, sets], self.spread[:, sets], self.is_unfinished[sets])
+
+
+def survey(target: Target, hints: Sequence[Tensor], rounds: tuple[Round, ...] = ROUNDS) -> Survey:
+    """``hints`` are starts besides the search's own, each shaped (nodes, starts, sets)."""
+    sets, active = len(target), target.everyone()
+    centre, spread = _prior_scale(target.fork("prior"))
+    found = Landmarks.none(target)
+    if not rounds or not Curvature.is_affordable(target.instance):
+        return Survey(found, centre, spread, torch.zeros_like(active, dtype=torch.bool))
+
+    grids, is_unfinished = torch.full_like(active, _FIRST_GRID), torch.ones_like(active, dtype=torch.bool)
+    shades = int(sparsity_of(target.instance).colours.max()) + 1
+    for number, size in enumerate(rounds):
+        if not len(active):
+            break
+        search = _Search(target[active].fork("round", number), centre[:, active], spread[:, active])
+        extra = [search.plain_starts(), *hints] if number == 0 else []
+        new, goes_on, is_resolved = search.run(found.of_sets(active, sets), size, grids[active], extra)
+        is_held_out = new.is_held_out | (number > 0 and number == len(rounds) - 1)
+        found = Landmarks.joined([found, replace(new, owner=active[new.owner], is_held_out=is_held_out)])
+        finer = _REFINEMENT * grids[active]
+        is_refined = ~is_resolved & (finer <= _FINEST_GRID) & (finer * shades * search.target.work() <= _MOST_SCAN_WORK)
+        grids[active] = torch.where(is_refined, finer, grids[active])
+        is_unfinished[active] = goes_on | is_refined
+        active = active[goes_on | is_refined]
+    is_kept = found.log_mass > found.log_total(sets)[found.owner] + math.log(_WORTH_KEEPING)
+    return Survey(found[is_kept], centre, spread, is_unfinished)
+
+
+def _prior_scale(target: Target) -> tuple[Tensor, Tensor]:
+    """The median, and the sd of a Gaussian with the same quantiles at one sd. Moments need not exist."""
+    draws = target.rough.draw_prior(_PRIOR_DRAWS)
+    is_finite = draws.isfinite()
+    ordered = draws.masked_fill(~is_finite, math.inf).transpose(1, 2).contiguous().sort().values
+    places = (is_finite.sum(1)[..., None] * draws.new_tensor([0.16, 0.5, 0.84])).long()
+    low, centre, high = ordered.gather(2, places).unbind(2)
+    spread = ((high - low) / 2).nan_to_num(1, 1, 1)
+    return centre.nan_to_num(0, 0, 0), torch.where(spread > 0, spread, 1.0)
+
+
+@dataclass(frozen=True)
+class _Search:
+    """One round, for the data sets that take part in it."""
+
+    target: Target
+    centre: Tensor
+    spread: Tensor
+
+    def run(
+        self, known: Landmarks, size: Round, grids: Tensor, extra: Sequence[Tensor]
+    ) -> tuple[Landmarks, Tensor, Tensor]:
+        """The new landmarks, which data sets should go on, and whether their scans were fine enough."""
+        sets, starts = len(self.target), [self._dispersed(size.starts), *extra]
+        ends = self._climb(torch.cat(starts, 1))
+        modes = Landmarks.joined([known[known.traced == MODE], self._unexplained(ends, known)])
+        peaks, is_resolved = self._scan_and_climb(modes, size, grids)
+        ends = Landmarks.joined([modes[int((known.traced == MODE).sum()) :], peaks])
+        ends = Landmarks.joined([ends, self._sweep_and_climb(Landmarks.joined([modes, peaks]), size.sweeps)])
+        new, profiles = self._trace(self._unexplained(ends, known), known)
+
+        total = Landmarks.joined([known, new]).log_total(sets)
+        is_rival = new.log_mass > total[new.owner] + math.log(_WORTH_A_ROUND)
+        is_known = known.owner.bincount(minlength=sets) > 0
+        rivals = new.owner[is_rival].bincount(minlength=sets) - (~is_known).long()
+        climbs = sum(x.shape[1] for x in starts) + peaks.owner.bincount(minlength=sets)
+        has_many = new.owner.bincount(minlength=sets) > _MANY_MODES * climbs
+        return Landmarks.joined([new, profiles]), (rivals > 0) | has_many | ~total.isfinite(), is_resolved
+
+    def plain_starts(self) -> Tensor:
+        """The prior's median; the same with 0 where it is vague; and the likelihood's own mode, however far out."""
+        is_vague = (self.spread > _VAGUE) & (self.centre.abs() < 2 * self.spread)
+        plain = torch.stack([self.centre, self.centre.masked_fill(is_vague, 0)], 1)
+        numbers = {"iterations": plain.new_tensor([_ITERATIONS // 4]), "power": plain.new_tensor([_FAINT_PRIOR])}
+        of_data = self.target.rough.run(scoring.climb, {"u": plain[:, 1:]}, {"spread": self.spread, **numbers}, True)[
+            "centre"
+        ]
+        return torch.cat([plain, of_data], 1)
+
+    def _dispersed(self, count: int) -> Tensor:
+        """Prior draws, most of them moved outward. Any possible one will do: the densest would favour a large basin."""
+        u = self.target.fork("starts").rough.draw_prior(count * _CANDIDATES).unflatten(1, (count, _CANDIDATES))
+        widening = 1 + (_WIDENING - 1) * torch.linspace(0, 1, count, device=u.device)[:, None, None]
+        widening = widening ** torch.linspace(1, 0, _CANDIDATES, device=u.device)[:, None]
+        centre = self.centre[:, None, None]
+        u = centre + (u - centre) * widening
+        is_possible = self.target.rough.log_joint(u.flatten(1, 2)).isfinite().view(u.shape[1:])
+        return u.take_along_dim(is_possible.byte().argmax(1)[None, :, None], 2)[:, :, 0]
+
+    def _climb(self, u: Tensor, exists: Tensor | None = None) -> Landmarks:
+        """From (nodes, starts, sets). Climbs that never find any density are dropped."""
+        exists = torch.ones_like(u[0], dtype=torch.bool) if exists is None else exists
+        owner, start = exists.T.nonzero(as_tuple=True)
+        numbers = {"iterations": u.new_tensor([_ITERATIONS]), "power": u.new_tensor([1.0])}
+        fixed = {"spread": select(self.spread, owner), **numbers}
+        found = self.target.rough[owner].run(scoring.climb, {"u": u[:, start, owner][:, None]}, fixed, True)
+        centre, variances, slopes, log_prob = (
+            found[key][..., 0, :] for key in ("centre", "variances", "slopes", "log_prob")
+        )
+        log_mass = log_prob + 0.5 * (2 * math.pi * variances).log().sum(0)
+        ends = Landmarks(
+            centre,
+            variances,
+            slopes,
+            torch.zeros_like(centre),
+            owner,
+            log_prob,
+            log_mass,
+            torch.full_like(owner, MODE),
+            owner < 0,
+        )
+        return ends[log_mass.isfinite()]
+
+    def _scan_and_climb(self, modes: Landmarks, size: Round, grids: Tensor) -> tuple[Landmarks, Tensor]:
+        """Scan from the heaviest modes, and from the prior's median: a poor mode may have switched a latent off."""
+        ranks = modes.ranks(modes.log_mass, len(self.target))
+        found, is_resolved = [modes[:0]], torch.ones_like(grids, dtype=torch.bool)
+        for rank in range(-1, size.bases):
+            base, has_base = self.centre.clone(), torch.full_like(is_resolved, rank < 0)
+            base[:, modes.owner[ranks == rank]], has_base[modes.owner[ranks == rank]] = (
+                modes.centre[:, ranks == rank],
+                True,
+            )
+            for points in grids[has_base].unique().tolist():
+                chosen = (has_base & (grids == points)).nonzero()[:, 0]
+                part = _Search(self.target[chosen].fork("scan", rank), self.centre[:, chosen], self.spread[:, chosen])
+                most = size.peaks if rank >= 0 else max(1, size.peaks // 8)
+                peaks = scan(part.target, base[:, chosen], part.centre, part.spread, points, most, is_mode=rank >= 0)
+                is_resolved[chosen] &= peaks.is_resolved
+                ends = part._climb(peaks.u, peaks.exists)
+                found.append(replace(ends, owner=chosen[ends.owner]))
+        return Landmarks.joined(found), is_resolved
+
+    def _sweep_and_climb(self, modes: Landmarks, points: int) -> Landmarks:
+        """Sweep from each data set's heaviest mode."""
+        best, nodes = modes[modes.ranks(modes.log_mass, len(self.target)) == 0], _traced_nodes(self.target)
+        if not points or not len(best) or not len(nodes) or self.target.nodes == 1:
+            return modes[:0]
+        best = best[best.owner.argsort()]
+        own = _Search(self.target[best.owner].fork("sweep"), self.centre[:, best.owner], self.spread[:, best.owner])
+        ends = own._climb(*sweep(own.target, best, own.centre, own.spread, nodes, points))
+        return replace(ends, owner=best.owner[ends.owner])
+
+    def _unexplained(self, ends: Landmarks, known: Landmarks, among_ends: bool = True) -> Landmarks:
+        """The ends that lie in no Gaussian of about their height or more: neither a known one, nor a higher end's."""
+        everything = Landmarks.joined([known, ends]) if among_ends else known
+        if not len(ends) or not len(everything):
+            return ends
+        sets, is_new = len(self.target), torch.ones_like(ends.owner, dtype=torch.bool)
+        ranks, numbers = ends.ranks(ends.log_prob, sets), torch.arange(len(ends), device=is_new.device)
+        widest = int(ranks.max()) + 1
+        own = ranks.new_full((widest, sets), -1).index_put_((ranks, ends.owner), numbers)
+        for chosen, table in everything.tables(
+            sets, everything.log_prob, _MOST_LANDMARKS, widest + ends.slopes[..., 0].numel()
+        ):
+            places = own[:, chosen]
+            places = places[: int((places >= 0).sum(0).max())]
+            if not len(places):
+                continue
+            others, points = everything.at(table), ends.at(places)
+            distances = others.squared_distances(self.target, points.centre)
+            reach = torch.where(others.traced == MODE, _SAME_PLACE, _ON_A_PROFILE)[:, None]
+            is_near = distances < reach + 0.1 * self.target.nodes  # climbs stop short in each direction
+            rival = (table - len(known))[:, None]
+            is_known = (rival < 0) & (others.log_prob[:, None] > points.log_prob - _SAME_HEIGHT)
+            is_higher = (rival >= 0) & (ranks[rival.clamp(min=0)] < ranks[places])
+            is_explained = (is_near & (is_known | is_higher)).any(0) & (places >= 0)
+            is_new[places[is_explained]] = False
+        return ends[is_new]
+
+    def _trace(self, new: Landmarks, known: Landmarks) -> tuple[Landmarks, Landmarks]:
+        """Trace the heaviest new modes in turn. An end that lies on a profile was a climb that stalled on its ridge."""
+        sets, nodes = len(self.target), _traced_nodes(self.target)
+        if not len(nodes):
+            return new, new[:0]
+        done, profiles = [new[:0]], [new[:0]]
+        for turn in range(_TRACED_IN_TURN + 1):
+            total = Landmarks.joined([known, *done, new]).log_total(sets)
+            is_next = new.log_mass > total[new.owner] + math.log(_WORTH_TRACING)
+            is_next &= new.ranks(new.log_mass, sets) < (1 if turn < _TRACED_IN_TURN else _MOST_TRACED)
+            if not is_next.any():
+                break
+            done.append(new[is_next])
+            done[-1] = done[-1][done[-1].owner.argsort()]
+            profiles.append(trace_profiles(self.target, self.spread, done[-1], total, nodes))
+            new = self._unexplained(new[~is_next], profiles[-1], among_ends=False)
+        return Landmarks.joined([*done, new]), Landmarks.joined(profiles)
+
+
+def _traced_nodes(target: Target) -> Tensor:
+    instance = target.instance
+    origins = np.array([instance.graph.latents.site(latent).span.start for latent in instance.mask.latents.tolist()])
+    _, which, counts = np.unique(origins, return_inverse=True, return_counts=True)
+    return instance.tensor(np.flatnonzero(counts[which] <= _PLATE))
