@@ -27,11 +27,13 @@ from sccnf.data.named import bind_values
 MODELS = ("diffusion_mri", "dose_response", "pharmacokinetics", "psychometric", "recursions/q_learning", "sbibm/sir")
 SETS, DRAWS = 256, 256
 _SPREAD = 0.1  # of the points, in unconstrained space
-_JAX_DRAWS = (4, 32, DRAWS)  # for each call; the fastest counts, since smaller batches stay in the cache
+_JAX_DRAWS = (4, 32)  # for each call; the fastest counts, since smaller batches stay in the cache
+_JAX_OPTIONS: list[dict[str, str]] = [{}, {"xla_cpu_experimental_ynn_fusion_type": ""}]  # each is best for some
 _XLA_FLAGS = (
-    "--xla_cpu_multi_thread_eigen=false --xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=1000000"
+    "--xla_cpu_multi_thread_eigen=false --xla_cpu_prefer_vector_width=512 "
+    "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=1000000"
 )
-_SECONDS = 0.4
+_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -83,22 +85,26 @@ def with_jax(name: str, given: Problem, with_gradient: bool) -> tuple[float, flo
     from benchmarks import jax_densities
 
     jax.config.update("jax_enable_x64", True)
-    function = jax_densities.batched(name.split("/")[-1], with_gradient)
     declared = np.argsort(given.instance.mask.latents)
     u, arrays = given.u.numpy()[declared], jax.device_put(given.arrays)
-    with common.timed() as compiling:
-        function.lower(u, arrays).compile()
     log_prob, gradient = given.instance.log_joint_and_gradient(given.u, given.data)
-    if with_gradient:
-        np.testing.assert_allclose(function(u, arrays)[1], gradient[declared], rtol=1e-3, atol=1e-2)
-    else:
-        np.testing.assert_allclose(function(u, arrays), log_prob, rtol=1e-5, atol=1e-3)
 
-    def call(points: object) -> None:
+    def call(function: Callable[..., object], points: object) -> None:
         jax.block_until_ready(function(points, arrays))
 
-    seconds = [fastest(partial(call, jax.device_put(u[:, :draws]))) / (draws * SETS) for draws in _JAX_DRAWS]
-    return min(seconds), compiling.cpu_seconds
+    seconds, compiling = [], []
+    for options in _JAX_OPTIONS:
+        function = jax_densities.batched(name.split("/")[-1], with_gradient, options)
+        with common.timed() as clock:
+            function.lower(u, arrays).compile()
+        compiling.append(clock.cpu_seconds)
+        if with_gradient:
+            np.testing.assert_allclose(function(u, arrays)[1], gradient[declared], rtol=1e-3, atol=1e-2)
+        else:
+            np.testing.assert_allclose(function(u, arrays), log_prob, rtol=1e-5, atol=1e-3)
+        for draws in _JAX_DRAWS:
+            seconds.append(fastest(partial(call, function, jax.device_put(u[:, :draws]))) / (draws * SETS))
+    return min(seconds), compiling[0]
 
 
 def first_call(name: str) -> float:

@@ -76,7 +76,9 @@ def pharmacokinetics(u: Array, data: Data) -> Array:
     gap = -abs(ka - ke) * time
     curve = time * jnp.exp(-jnp.minimum(ka, ke) * time) * jnp.expm1(gap) / gap
     log_level = jnp.log(data["dose"] * ka * jnp.exp(-u[2]) * curve)
-    censored = log_ndtr((math.log(0.5) - log_level) * jnp.exp(-u[3]))
+    # Without the barrier, XLA computes the level again in each branch of `log_ndtr`.
+    log_level, z = jax.lax.optimization_barrier((log_level, (math.log(0.5) - log_level) * jnp.exp(-u[3])))
+    censored = log_ndtr(z)
     return prior + jnp.where(y <= 0.5, censored, _normal(jnp.log(y), log_level, u[3]) - jnp.log(y)).sum()
 
 
@@ -141,7 +143,7 @@ def _solve(slope: Callable[[Array], Array], start: Array, times: Array) -> Array
 DENSITIES = {x.__name__: x for x in (diffusion_mri, dose_response, pharmacokinetics, psychometric, q_learning, sir)}
 
 
-def batched(name: str, with_gradient: bool) -> Any:
+def batched(name: str, with_gradient: bool, options: Mapping[str, str]) -> Any:
     """The compiled function of latents shaped (latents, draws, sets), and arrays that end in the axis of sets."""
     function = DENSITIES[name]
 
@@ -152,4 +154,4 @@ def batched(name: str, with_gradient: bool) -> Any:
     one = function
     if with_gradient:  # JAX cannot run an adaptive loop backwards
         one = forwards if function is sir else jax.value_and_grad(function)
-    return jax.jit(jax.vmap(jax.vmap(one, (-1, -1), -1), (1, None), -2))
+    return jax.jit(jax.vmap(jax.vmap(one, (-1, -1), -1), (1, None), -2), compiler_options=dict(options))
