@@ -22,6 +22,7 @@ from sccnf.files.table import Headings
 from sccnf.guide import storage, training
 from sccnf.guide.settings import Settings
 from sccnf.process_group import current_group
+from sccnf.progress import stopwatch
 from sccnf.results.answers import Answers, bytes_for_each
 from sccnf.results.result import Origin, Result
 from sccnf.results.shapes import Shapes
@@ -74,12 +75,13 @@ class Study:
     def train(self, settings: Settings, budget: training.Budget, for_this_table: bool) -> training.Trained:
         """Train a guide on a sample of the shards, or take up the one that an earlier run left on the store.
 
-        With ``for_this_table``, training stops once more of it would cost more than it saves on this table.
+        With ``for_this_table``, there is only as much training as shortens this job, which may be none.
         """
         store, runtime, group = self._store, self._binder.runtime, current_group()
         if for_this_table:
-            budget = replace(budget, rows=sum(self._shards.counts) * max(1, self._request.ess // Request().ess))
-        designs = Designs(runtime, sample_of(self._shards, self._limits.sample))
+            budget = replace(budget, rows=self._shards.valid * max(1, self._request.ess // Request().ess))
+        with stopwatch("sampling the table", self._progress):
+            designs = Designs(runtime, sample_of(self._shards, self._limits.sample))
         run = fingerprint(training.fingerprint(designs), asdict(settings), asdict(budget), runtime.device.type)
         if self._resume:
             store.refuse_other_runs("guide", run)

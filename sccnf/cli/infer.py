@@ -117,12 +117,16 @@ def _infer(options: argparse.Namespace, checkpoint: Path) -> "Result":
 
 
 def _write(result: "Result", options: argparse.Namespace) -> None:
+    from sccnf.progress import stopwatch
+
     if options.output is None and sys.stdout.isatty():
         print(result.table())
     else:
-        result.save(options.output)
+        with stopwatch("writing the summary", shown=options.output is not None):
+            result.save(options.output)
     if options.draws:
-        result.save_draws(options.draws)
+        with stopwatch("writing the draws", shown=True):
+            result.save_draws(options.draws)
 
 
 def _conclude(tally: "Tally", strict: bool) -> None:

@@ -75,16 +75,23 @@ def model_of(options: argparse.Namespace) -> "Model":
 
     compilation = compilation_of(options)
     compilation.check(ShapeSignature())  # a wrong program should not have to wait for torch to load
-    from sccnf.api import Model
+    from sccnf.progress import stopwatch
 
-    return Model(compilation)
+    with stopwatch("compiling", shown=True):
+        from sccnf.api import Model
+
+        return Model(compilation)
 
 
 def guide_of(path: str, options: argparse.Namespace) -> "Guide":
     """Open a saved guide on the chosen device."""
-    from sccnf.api import Guide, load
+    from sccnf.progress import stopwatch
 
-    if not isinstance(guide := load(path, device=options.device), Guide):
+    with stopwatch("loading", shown=True):
+        from sccnf.api import Guide, load
+
+        guide = load(path, device=options.device)
+    if not isinstance(guide, Guide):
         raise SccnfError(f"{path} holds a field: use `sccnf field`")
     return guide
 

@@ -27,7 +27,12 @@ def run(options: argparse.Namespace) -> None:
     for path in (options.output, options.truth):
         check_format(path, "data sets", ".json", ".npz")
     columns = columns_of(options)
-    simulated = model_of(options)._simulated(options.n, options.seed, options.data, columns, options.device)
-    if options.truth:
-        simulated.save_truth(options.truth)
-    simulated.save_data(options.output)
+    model = model_of(options)
+    from sccnf.progress import stopwatch
+
+    with stopwatch("simulating", shown=True):
+        simulated = model._simulated(options.n, options.seed, options.data, columns, options.device)
+    with stopwatch("writing", shown=options.output is not None):
+        if options.truth:
+            simulated.save_truth(options.truth)
+        simulated.save_data(options.output)

@@ -46,7 +46,10 @@ class MaskedLayer(nn.Module):
         self.bias = nn.Parameter(torch.zeros(families, outputs))
 
     def forward(self, x: Tensor, families: Families, conditioning: Tensor | None = None) -> Tensor:
-        weight, bias = self.weight[families], self.bias[families]
+        weight: Tensor = self.weight
+        bias: Tensor = self.bias
+        if isinstance(families, Tensor) or families != slice(0, len(weight)):  # autograd would record even a full slice
+            weight, bias = weight[families], bias[families]
         if conditioning is None:
             h = torch.baddbmm(bias[..., None], weight, x.flatten(2)).unflatten(2, x.shape[2:])
         else:

@@ -28,6 +28,8 @@ class GraphIndices:
         self.single_reach = [self._single_reach(rows.nodes) for rows in wiring.rows.values()]
         self.all_families = self._families(slice(None))
         self.levels = [(nodes, self._families(nodes)) for nodes in self.mask.levels]
+        self.parents_by_level = [self.parents[nodes] for nodes in self.mask.levels]
+        self.widest_level = max((nodes.stop - nodes.start for nodes in self.mask.levels), default=0)
 
     def __len__(self) -> int:
         return len(self.mask)
@@ -45,11 +47,12 @@ class GraphIndices:
         return [self.instance.tensor(hop[:-1]) for hop in hops]
 
     @cached_property
-    def doubling(self) -> list[Tensor]:
-        """The same for 1, 2, 4 and more steps, as far as any node has one."""
+    def doubling(self) -> list[tuple[Tensor, Tensor]]:
+        """For 1, 2, 4 and more steps up the tree: the nodes that have such an ancestor, and that ancestor."""
         hops, hop = [], self._tree
         while (hop < len(self)).any():
-            hops.append(self.instance.tensor(hop[:-1]))
+            nodes = np.flatnonzero(hop < len(self))
+            hops.append((self.instance.tensor(nodes), self.instance.tensor(hop[nodes])))
             hop = hop[hop]
         return hops
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from sccnf.backends.batching import in_pieces
+from sccnf.backends.batching import in_pieces, sets_at_once, slices
 from sccnf.backends.runtime import Runtime
 from sccnf.cnf.masked import MaskedLayer
 from sccnf.compiler.analysis.plates import Layout
@@ -21,6 +21,7 @@ from sccnf.guide.settings import Settings
 from sccnf.guide.staged import Staged
 
 _FEWEST_SUMMARY_CHANNELS = 32
+_FEWEST_SETS = 16
 
 
 class GuideNetwork(nn.Module):
@@ -55,8 +56,9 @@ class GuideNetwork(nn.Module):
         return self.preparation(self.indices(signature), data)
 
     def condition(self, prepared: Prepared) -> Context:
+        """Run the encoder, once for each data set."""
         indices, prior = prepared.indices, self.preparation.latents
-        parents = [indices.parents[nodes] for nodes, _ in indices.levels] + [indices.parents]
+        parents = [*indices.parents_by_level, indices.parents]
         if not len(indices):  # every latent is discrete or barren
             return Context(
                 indices,
@@ -68,7 +70,7 @@ class GuideNetwork(nn.Module):
             )
         if self.preparation.has_laplace_start:
             parents = [*indices.curvature.parents_by_level, indices.curvature.parents]
-        conditioning = self.conditioning(self.encoder(prepared), indices.all_families)
+        conditioning = self._conditioning_of(prepared)
         return Context(
             indices,
             prepared.start,
@@ -78,11 +80,17 @@ class GuideNetwork(nn.Module):
             prior.spread[indices.families],
         )
 
+    def _conditioning_of(self, prepared: Prepared) -> Tensor:
+        """Without gradients, large graphs go a few data sets at a time, as fresh memory costs more than arithmetic."""
+        indices = prepared.indices
+        most = max(_FEWEST_SETS, sets_at_once(8 * len(indices) * self.encoder.outputs, prepared.data.device))
+        if torch.is_grad_enabled() or len(prepared) <= most:
+            return self.conditioning(self.encoder(prepared), indices.all_families)
+        return torch.cat([self._conditioning_of(prepared[sets]) for sets in slices(len(prepared), most)], -1)
+
     def from_noise(self, noise: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-        widest = max((level.stop - level.start for level in context.indices.mask.levels), default=0)
-        return self._through(
-            self.flow.from_noise, noise, context, widest if isinstance(self.flow, Staged) else len(noise)
-        )
+        moving = context.indices.widest_level if isinstance(self.flow, Staged) else len(noise)
+        return self._through(self.flow.from_noise, noise, context, moving)
 
     def to_noise(self, u: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         return self._through(self.flow.to_noise, u, context, 1 if torch.is_grad_enabled() else len(u))

@@ -1,7 +1,8 @@
 """Sums over the elimination tree, in a few batched steps however deep it is."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,9 +18,26 @@ def sums_at(items: Tensor, nodes: Tensor, indices: GraphIndices) -> Tensor:
 
 def subtree_sums(own: Tensor, indices: GraphIndices) -> Tensor:
     """Each step doubles the depth that a node has heard from."""
-    for ancestors in indices.doubling:
-        own = own + sums_at(own, ancestors, indices)
-    return own
+    return _SubtreeSums.apply(own, indices.doubling)
+
+
+class _SubtreeSums(torch.autograd.Function):
+    """The sum is linear, so autograd need not record its steps. Its transpose sums along each path to the root."""
+
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, doubling: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+        ctx.doubling = doubling
+        total = own.clone(memory_format=torch.contiguous_format)
+        for nodes, ancestors in doubling:
+            add_at(total, ancestors, total.index_select(0, nodes))
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        total = gradient.clone(memory_format=torch.contiguous_format)
+        for nodes, ancestors in ctx.doubling:
+            add_at(total, nodes, total.index_select(0, ancestors))
+        return total, None
 
 
 def pooled_sums(pieces: Iterable[Tensor], pool: int, data: Tensor, indices: GraphIndices) -> tuple[Tensor, Tensor]:

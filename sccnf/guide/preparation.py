@@ -205,7 +205,8 @@ class Preparation(nn.Module):
         )
 
     def _sets_at_once(self, indices: GraphIndices) -> int:
-        return sets_at_once(4 * indices.instance.elements, indices.instance.device)
+        row_values = sum(rows.numel() for rows in indices.rows)
+        return sets_at_once(4 * indices.instance.elements + 8 * row_values, indices.instance.device)
 
     def _values(self, indices: GraphIndices, data: Tensor) -> Tensor:
         values = unconstrained_data(indices.instance, data)
@@ -219,7 +220,7 @@ class Preparation(nn.Module):
         for scaler, index, pool in zip(self.rows, indices.rows, self.layout.pools.values(), strict=True):
             standard = scaler(values[index])
             counts = (~standard[:, :1].isnan() if pool.values else torch.ones_like(standard[:, :1])).float()
-            columns = [squash(standard).float()]
+            columns = [squash(standard.float())]
             if not pool.is_exchangeable:
                 places = torch.linspace(-1.7, 1.7, len(index), device=data.device)
                 columns.append(places[:, None, None].expand_as(counts))
@@ -239,7 +240,7 @@ class Preparation(nn.Module):
             start = Gaussian(offset, slopes, spread * scale)
         else:
             start = Gaussian(centre, spread.new_zeros(len(indices), self.layout.width, 1), spread)
-        return Prepared(indices, data, start, torch.stack(channels, 1), tuple(rows), squash(features).float())
+        return Prepared(indices, data, start, torch.stack(channels, 1), tuple(rows), squash(features.float()))
 
     def _linear_features(self, indices: GraphIndices, data: Tensor) -> Tensor:
         """What least squares sees of the data: each direct value, and each pool's mean value."""

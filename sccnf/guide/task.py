@@ -55,7 +55,7 @@ class GuideTask:
         self._own: list[Examples] = []
         self._batches: list[Contrast] = []
         self._blocks = 0
-        self._held_out = self._hold_out()
+        self._held_out: list[_Held] = []
 
     def loss(self, done: float) -> Tensor:
         while not self._batches:
@@ -72,7 +72,7 @@ class GuideTask:
 
     def score(self) -> float:
         total = 0.0
-        for held in self._held_out:
+        for held in self.hold_out():
             if self.has_density:
                 try:
                     terms = contrast(self.network, held.examples, _HELD_OUT_DRAWS).symmetric_kl()
@@ -108,8 +108,11 @@ class GuideTask:
             min(sets, max(16, _NODES_IN_A_BATCH // (max(1, len(indices)) * points)), _ROWS_IN_A_BATCH // max(1, rows)),
         )
 
-    def _hold_out(self) -> list[_Held]:
-        designs, held = self.designs, []
+    def hold_out(self) -> list[_Held]:
+        """The data sets that ``score`` uses, made at the first call. In a process group, call it before training."""
+        designs, held = self.designs, self._held_out
+        if held:
+            return held
         count = 4 if len(designs.groups) > 1 or any(designs.ranges.values()) else 1
         for _ in range(count):
             signature, group = designs.choose()

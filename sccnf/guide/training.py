@@ -5,11 +5,14 @@ import time
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+import torch
+
 from sccnf.compiler.analysis.plates import DEFAULT_RULES, LayoutRules, plan_layout
 from sccnf.compiler.sizes import at_other_sizes
 from sccnf.data.designs import Designs
 from sccnf.devices import seeded
 from sccnf.errors import SccnfError
+from sccnf.guide.budget import Budget as Budget
 from sccnf.guide.examples import finite_simulations
 from sccnf.guide.format_1 import renamed_weights
 from sccnf.guide.network import GuideNetwork
@@ -18,9 +21,9 @@ from sccnf.guide.task import GuideTask
 from sccnf.laplace.approximation import fit_laplace
 from sccnf.laplace.curvature import Curvature
 from sccnf.process_group import current_group
+from sccnf.progress import stopwatch
 from sccnf.training.checkpoint import Checkpoint
 from sccnf.training.loop import History, fit
-from sccnf.training.schedule import Plateau, Schedule
 from sccnf.training.soap import Soap
 
 _RATE = {"staged": 8e-3, "ffjord": 2e-2}
@@ -29,37 +32,6 @@ _PILOT_SETS, _PILOT_ELEMENTS = 4096, 4_000_000
 _PILOT_NOISE = 64_000_000  # values, which take about a second to draw
 _TRIAL_SETS = 192
 _MOST_STRAYS = {"staged": 0.12, "ffjord": 0.0}  # a bounded velocity cannot fetch mass from a far mode
-# What one nat of symmetric KL costs in answering one data set, counted in training steps: at least this,
-# and one for each node, since larger posteriors fall to the costly rungs sooner.
-_STEPS_PER_NAT = 3.0
-_ROWS_WORTH_A_STEP, _MOST_PATIENCE = 12, 1000
-
-
-@dataclass(frozen=True)
-class Budget:
-    """With neither limit, training lasts as long as it pays: for a table of ``rows``, or else for any number."""
-
-    seconds: float | None = None
-    steps: int | None = None
-    rows: int | None = None
-
-    def schedule(self, has_density: bool, nodes: int) -> Schedule:
-        if not has_density:  # -log q has no zero to be relative to
-            return Schedule(
-                self.seconds, self.steps, Plateau(gain=0.02, relative_gain=0, min_steps=1000, max_steps=20_000)
-            )
-        price = 0.0 if self.rows is None else 1 / (max(_STEPS_PER_NAT, nodes) * self.rows)
-        patience = _MOST_PATIENCE if self.rows is None else min(_MOST_PATIENCE, self.rows // _ROWS_WORTH_A_STEP)
-        plateau = Plateau(
-            gain=0.004,
-            relative_gain=0.15,
-            step_price=price,
-            enough=0.01,
-            min_steps=100,
-            patience=patience,
-            max_steps=12_000,
-        )
-        return Schedule(self.seconds, self.steps, plateau)
 
 
 @dataclass(frozen=True)
@@ -80,17 +52,22 @@ def train(
     checkpoint: Path | None = None,
     resume: bool = False,
 ) -> Trained:
-    program = designs.runtime.example
+    """Calibrate a guide on the ``designs``, and train it within the ``budget``."""
+    program, started = designs.runtime.example, time.perf_counter()
     if not program.has_density and settings.objective == "backward":
         raise SccnfError("the backward KL needs a density, which a model with `noise` or `observe y = ...` lacks")
-    schedule, started = (
-        budget.schedule(program.has_density, len(designs.runtime.at(designs.largest).mask)),
-        time.perf_counter(),
-    )
+    history, simulations = History(), 0
     with seeded(settings.seed, designs.runtime.device):
-        network, history, simulations = _with_start(designs, settings), History(), 0
-        if len(network.indices(designs.largest)):
-            task, saving = GuideTask(network, designs), None
+        with stopwatch("calibrating", progress):
+            network = _with_start(designs, settings)
+            task, schedule = GuideTask(network, designs), None
+            if len(network.indices(designs.largest)):
+                instance = designs.runtime.at(designs.largest)
+                schedule = budget.schedule(instance, lambda: _shared_score(task))
+            if schedule is not None:
+                task.hold_out()
+        if schedule is not None:
+            saving = None
             if checkpoint is not None:
                 identity = {**asdict(settings), "model or data": fingerprint(designs)}
                 saving = Checkpoint(checkpoint, {"guide": network}, identity, resume, from_format_1=renamed_weights)
@@ -104,6 +81,13 @@ def train(
     ending = "These count as impossible; the prior is not renormalised" if program.has_density else "These are left out"
     designs.warn_of_failures(ending)
     return Trained(network.eval().requires_grad_(False), designs.size_ranges(), history, simulations)
+
+
+@torch.no_grad()
+def _shared_score(task: GuideTask) -> float:
+    """The held-out score, the same for all members of a process group."""
+    (score,) = current_group().mean(task.score())
+    return score
 
 
 def calibrated(designs: Designs, settings: Settings, rules: LayoutRules = DEFAULT_RULES) -> GuideNetwork:

@@ -81,7 +81,7 @@ def fit(
     step.skipped += history.skipped
     started, saved_at = time.perf_counter() - history.seconds, history.seconds
     off_the_clock = history.steps + 1 if capture and step.device.type == "cuda" else None
-    processes, bar = current_group(), progress_bar("training", progress, unit=" steps", initial=history.steps)
+    processes = current_group()
     if processes.size > 1:
         schedule.seconds = processes.gather(schedule.seconds)[0]
         weights = weights_of(optimizer)
@@ -95,6 +95,7 @@ def fit(
             history.skipped = int(step.skipped)
             checkpoint.save(optimizer, asdict(history))
 
+    bar = progress_bar("training", progress, unit=" steps", initial=history.steps, total=schedule.steps)
     with bar, _deferred_signals(checkpoint is not None) as signals, _if_a_member_is_lost(save):
 
         def review() -> None:

@@ -21,13 +21,12 @@ class Plateau:
     """The rule that ends training when the user sets no budget. It counts steps, so it is repeatable.
 
     Training has stopped paying once the score is ``enough``, or when the latest doubling of the steps
-    lowered it by less than ``gain``, plus ``relative_gain`` of itself, plus the ``step_price`` of each step.
+    lowered it by less than ``gain`` plus ``relative_gain`` of itself.
     Scores are noisy, so that second test waits for the ``patience``.
     """
 
     gain: float = 0.0
     relative_gain: float = 0.1
-    step_price: float = 0.0
     enough: float = -math.inf
     min_steps: int = 200
     patience: int = 0
@@ -39,19 +38,23 @@ class Plateau:
             return False
         best = min(record.score for record in records)
         before = min((record.score for record in records if record.step <= step / 2), default=math.inf)
-        stalled = before - best < self.gain + self.relative_gain * abs(best) + self.step_price * step
+        stalled = before - best < self.gain + self.relative_gain * abs(best)
         return step >= self.max_steps or best <= self.enough or (stalled and step >= self.patience)
 
 
 @dataclass
 class Schedule:
-    """A budget of ``seconds`` or ``steps``; with neither, the ``plateau`` rule sets ``steps`` on the way."""
+    """A budget of ``seconds`` or ``steps``; with neither, the ``plateau`` rule sets ``steps`` on the way.
+
+    With ``may_end_early``, that rule may also shorten the given ``steps``.
+    """
 
     seconds: float | None = None
     steps: int | None = None
     plateau: Plateau = Plateau()
     warmup_steps: int = 30
     cooling_share: float = 0.4
+    may_end_early: bool = False
 
     def __post_init__(self) -> None:
         if self.seconds is not None and self.steps is not None:
@@ -75,5 +78,7 @@ class Schedule:
 
     def review(self, records: Sequence[Record]) -> None:
         """Start cooling down if the end is open and training no longer pays."""
-        if self.seconds is None and self.steps is None and self.plateau.reached(records):
-            self.steps = math.ceil(records[-1].step / (1 - self.cooling_share))
+        is_open = self.seconds is None and (self.steps is None or self.may_end_early)
+        if is_open and self.plateau.reached(records):
+            end = math.ceil(records[-1].step / (1 - self.cooling_share))
+            self.steps = end if self.steps is None else min(self.steps, end)

@@ -61,12 +61,19 @@ class Step:
         self._optimizer.zero_grad()
         try:
             self._loss(self._done).backward()
-            norm = torch.nn.utils.clip_grad_norm_(self._weights, self._max_norm, foreach=True)
+            norm = self._clip()
         except (SolverError, AssertionError) as error:
             if not is_solver_failure(error):
                 raise
             norm = torch.full((), math.nan, device=self.device)
         return ~norm.isfinite()
+
+    def _clip(self) -> Tensor:
+        """Scale the gradient down to the largest norm, and return the norm that it had."""
+        gradients = [weight.grad for weight in self._weights if weight.grad is not None]
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        torch._foreach_mul_(gradients, (self._max_norm / (norm + 1e-6)).clamp(max=1))
+        return norm
 
     def _average_gradients(self, failed: Tensor) -> Tensor:
         """Over the members whose own is usable, in one message. The step fails only if none is."""

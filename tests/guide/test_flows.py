@@ -11,6 +11,7 @@ from sccnf.cnf.velocity import autograd_divergence
 from sccnf.compiler.analysis.plates import DEFAULT_RULES, LayoutRules
 from sccnf.compiler.frontend.program import ShapeSignature
 from sccnf.data.designs import Designs
+from sccnf.guide.pooling import subtree_sums
 from sccnf.guide.settings import Settings
 from sccnf.guide.sinh_arcsinh import apply_sinh_arcsinh
 from sccnf.guide.training import calibrated
@@ -203,3 +204,17 @@ def test_reordering_exchangeable_rows_changes_nothing(flow, start):
     shuffled = values | {"a": values["a"][:, groups]} | {name: values[name][:, groups][..., rows] for name in "xy"}
     torch.testing.assert_close(guide.log_prob(shuffled), guide.log_prob(values), atol=2e-3, rtol=0)
     assert (guide.log_prob(values | {"y": values["y"][..., rows]}) - guide.log_prob(values)).abs().max() > 0.01
+
+
+def test_subtree_sums_and_their_gradient_are_those_of_the_ancestor_matrix():
+    source = "x[0] ~ Normal(0, 1)\nfor t in range(1, 11) { x[t] ~ Normal(x[t - 1], 1) }\nobserve y ~ Normal(x, 1)"
+    for text in (source, MODELS["tree"]):
+        indices = scrambled(text, start="prior").indices(ShapeSignature())
+        below = torch.eye(len(indices), dtype=torch.float64)
+        for node in reversed(range(len(indices))):
+            if indices.mask.tree[node] >= 0:
+                below[indices.mask.tree[node]] += below[node]
+        own, weights = torch.randn(2, len(indices), 3, dtype=torch.float64)
+        sums = subtree_sums(own.requires_grad_(), indices)
+        torch.testing.assert_close(sums, below @ own)
+        torch.testing.assert_close(torch.autograd.grad(sums, own, weights)[0], below.T @ weights)

@@ -136,15 +136,15 @@ def test_a_simulator_without_a_density_trains_and_is_unchecked():
 
 
 def test_a_simulator_may_have_more_noise_values_than_a_model_may_have_latents():
-    """Each row is Normal(mu, 10), so the posterior is Normal(0.9 × their mean, 0.1)."""
+    """Each row is Normal(mu, 10), so the posterior of 300 is Normal(30/31 × their mean, 1/31)."""
     model = sccnf.compile_source(
         "size N\nmu ~ Normal(0, 1)\n"
         "for i in range(N) {\n noise e[i] ~ Normal(zeros(250), 1)\n observe y[i] = mu + sum(e[i]) / 5\n}"
     )
-    residuals = stats.norm(0, math.sqrt(10)).ppf((torch.arange(90) + 0.5) / 90)
+    residuals = stats.norm(0, math.sqrt(10)).ppf((torch.arange(300) + 0.5) / 300)
     row = sccnf.infer(model, {"y": [1 + residuals]}, steps=16, ess=4000).summary.iloc[0]
     assert row["verdict"] == "unchecked"
-    assert (row["mu.mean"], row["mu.sd"]) == pytest.approx((0.9, math.sqrt(0.1)), abs=0.08)
+    assert (row["mu.mean"], row["mu.sd"]) == pytest.approx((30 / 31, 31**-0.5), abs=0.05)
 
 
 def test_a_model_whose_every_simulation_fails_is_refused_by_its_statement():

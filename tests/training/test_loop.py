@@ -10,7 +10,7 @@ from sccnf.errors import SccnfError
 from sccnf.training.average import Average
 from sccnf.training.checkpoint import Checkpoint
 from sccnf.training.loop import fit
-from sccnf.training.schedule import Plateau, Schedule
+from sccnf.training.schedule import Plateau, Record, Schedule
 from sccnf.training.step import Step
 
 
@@ -174,3 +174,12 @@ def test_captured_steps_learn_and_skip_like_plain_ones(gpu, optimizer):
     assert 10 < captured.skipped == plain.skipped < 60
     assert captured.records[-1].score < 0.01
     assert captured.records[0].score == pytest.approx(plain.records[0].score, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("planned", "may_end_early", "expected"), [(1000, True, 167), (120, True, 120), (200, False, 200)]
+)
+def test_a_plateau_may_shorten_a_plan_but_never_lengthens_it(planned, may_end_early, expected):
+    schedule = Schedule(steps=planned, plateau=Plateau(min_steps=100, max_steps=100), may_end_early=may_end_early)
+    schedule.review([Record(100, 0.0, 1.0)])
+    assert schedule.steps == expected  # cooling takes the last 40%
