@@ -1,1 +1,1 @@
-"""sccnf beside sbi, BayesFlow and NumPyro: the same core, models and held-out data."""
+"""sccnf beside its peers on the same core, models and data: `speed` has NUTS, and `neural` sbi and BayesFlow."""

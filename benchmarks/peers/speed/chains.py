@@ -6,14 +6,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from numpyro.diagnostics import effective_sample_size
 from numpyro.infer import NUTS, init_to_median
-from scipy import special, stats
 
 from benchmarks.common import Arrays
+from benchmarks.peers.speed.nuts_table import MOST_DRAWS, bulk_ess
 
 BATCH = 16  # chains in one vmapped call
-_STRIDE, WARM_UP, _MOST_DRAWS = 50, 300, 5000
+_STRIDE, WARM_UP = 50, 300
 
 
 @dataclass
@@ -29,21 +28,11 @@ class Chain:
         return np.concatenate(self.draws)[WARM_UP:]
 
 
-def bulk_ess(draws: Any) -> Any:
-    """The least over the latents, for draws shaped (chains, draws, latents). Vehtari et al. (2021), on split chains."""
-    chains, length, latents = draws.shape
-    scores = special.ndtri((stats.rankdata(draws, axis=1) - 3 / 8) / (length + 1 / 4))
-    with np.errstate(invalid="ignore", divide="ignore"):  # a chain that never moved
-        ess = effective_sample_size(scores.reshape(chains, 2, length // 2, latents).transpose(1, 2, 0, 3))
-    most = length * np.log10(length)  # Stan's bound, for chains so antithetic that the estimate breaks down
-    return np.nan_to_num(np.where(ess < 0, most, np.minimum(ess, most))).min(-1)
-
-
 class Sampler:
-    """NUTS with a dense mass matrix for one model, compiled once for all its data sets."""
+    """NUTS for one model, compiled once for all its data sets."""
 
-    def __init__(self, model: Any, latents: Sequence[str]) -> None:
-        kernel = NUTS(model, dense_mass=True, init_strategy=init_to_median)
+    def __init__(self, model: Any, latents: Sequence[str], dense_mass: bool = True) -> None:
+        kernel = NUTS(model, dense_mass=dense_mass, init_strategy=init_to_median)
 
         def stride(state: Any, data: Arrays) -> Any:
             def step(state: Any, _: None) -> Any:
@@ -85,7 +74,7 @@ class Sampler:
             self.advance([chains[place] for place in places.tolist()], steps, is_vmapped)
             length += steps
             reached = bulk_ess(np.stack([chains[place].kept for place in places.tolist()]))
-            is_done = (reached >= ess) | (length >= _MOST_DRAWS)
+            is_done = (reached >= ess) | (length >= MOST_DRAWS)
             yield from zip(places[is_done].tolist(), reached[is_done].tolist(), strict=True)
             places, steps = places[~is_done], _STRIDE * (length // (4 * _STRIDE))
 

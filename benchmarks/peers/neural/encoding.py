@@ -1,14 +1,12 @@
 """Latents and data as the neural peers get them: unconstrained, transformed and standardised."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch.distributions import Transform
 
 from benchmarks.common import Arrays
-from benchmarks.peers.problem import Problem
+from benchmarks.peers.neural.problems import Problem
 
 
 class Encoding:
@@ -37,22 +35,18 @@ class Encoding:
     def constrain(self, u: Any) -> Arrays:
         latents: Arrays = {}
         parts = torch.tensor(self._centre + self._scale * u).split([int(np.prod(x)) for x in self._shapes.values()], 1)
-        for (name, bijection), part in zip(self._bijections(latents), parts, strict=True):
+        for (name, bijection), part in zip(self._problem.latents.items(), parts, strict=True):
             latents[name] = bijection(part.reshape(-1, *self._shapes[name]))
         return {name: x.numpy() for name, x in latents.items()}
 
     def _unscaled(self, values: Arrays) -> tuple[Any, Any]:
         latents = {name: torch.as_tensor(values[name]) for name in self._shapes}
         coordinates, stretches = [], []
-        for name, bijection in self._bijections(latents):
+        for name, bijection in self._problem.latents.items():
             u = bijection.inv(latents[name])
             coordinates.append(u.reshape(len(u), -1))
             stretches.append(bijection.log_abs_det_jacobian(u, latents[name]).reshape(len(u), -1))
         return torch.cat(coordinates, 1).numpy(), torch.cat(stretches, 1).sum(1).numpy()
-
-    def _bijections(self, latents: Arrays) -> Iterator[tuple[str, Transform]]:
-        for name, bijection in self._problem.latents.items():
-            yield name, bijection if isinstance(bijection, Transform) else bijection(latents)
 
     def _features(self, values: Arrays) -> Any:
         arrays = self._problem.features(**{name: values[name] for name in self._data_names})

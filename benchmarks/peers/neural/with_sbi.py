@@ -1,5 +1,6 @@
 """sbi's NPE with a neural spline flow, and its FMPE, with their default networks and training."""
 
+import math
 from typing import Any
 
 import torch
@@ -9,9 +10,11 @@ from sbi.neural_nets import FlowMatchingConfig, NSFConfig
 from sbi.neural_nets.embedding_nets import FCEmbedding, PermutationInvariantEmbedding
 
 from benchmarks import common
-from benchmarks.peers import neural
-from benchmarks.peers.study import Record, Study
+from benchmarks.peers.jobs import Record
+from benchmarks.peers.neural import peer
+from benchmarks.peers.neural.study import Study
 
+_NSF_SIMULATIONS, _FMPE_SIMULATIONS = 500, 1500  # for each second of training, so that it has some tens of epochs
 _ROW_EMBEDDING = 40
 _ODE_TOLERANCE, _ODE_BATCH = 1e-4, 500
 
@@ -23,17 +26,19 @@ class _Sbi:
         raise NotImplementedError
 
     def train(self, u: Any, conditions: Any, seconds: float) -> Record:
-        """sbi caps epochs, not time, so the second epoch is timed to say how many more will fit."""
+        """sbi caps epochs, not time, so the second epoch is timed to say how many more will fit.
+
+        It uses all its time rather than stop early, and ends with the weights that validated best.
+        """
         deadline = common.cpu_time() + seconds
         trainer = self.trainer(embedding_net=_embedding(conditions), z_score_condition="none")
         trainer.append_simulations(torch.tensor(u), torch.tensor(conditions), exclude_invalid_x=False)
         trainer.train(max_num_epochs=1)
         with common.timed() as epoch:
             trainer.train(max_num_epochs=2, resume_training=True)
-        more = max(1, int((deadline - common.cpu_time()) / epoch.cpu_seconds))
-        self.estimator = trainer.train(max_num_epochs=2 + more, resume_training=True).eval()
-        stopped_by = "own rule" if trainer.summary["converged"][-1] else "cap"
-        return {"epochs": trainer.summary["epochs_trained"][-1], "stopped_by": stopped_by}
+        epochs = 2 + max(0, math.ceil((deadline - common.cpu_time()) / epoch.cpu_seconds))
+        self.estimator = trainer.train(max_num_epochs=epochs, stop_after_epochs=epochs, resume_training=True).eval()
+        return {"epochs": trainer.summary["epochs_trained"][-1]}
 
 
 class SplineFlow(_Sbi):
@@ -78,11 +83,11 @@ def _embedding(conditions: Any) -> Any:
     return PermutationInvariantEmbedding(row_network, _ROW_EMBEDDING, aggregation_fn="mean")
 
 
-def nsf(study: Study) -> Record:
+def nsf(study: Study, job: str, seconds: float) -> Record:
     """Train and score sbi's neural spline flow."""
-    return neural.measure(SplineFlow(), study, study.budget.nsf_simulations, study.budget.nsf_seconds)
+    return peer.measure(SplineFlow(), study, seconds, _NSF_SIMULATIONS)
 
 
-def fmpe(study: Study) -> Record:
+def fmpe(study: Study, job: str, seconds: float) -> Record:
     """Train and score sbi's flow matching."""
-    return neural.measure(FlowMatching(), study, study.budget.simulations, study.budget.fmpe_seconds)
+    return peer.measure(FlowMatching(), study, seconds, _FMPE_SIMULATIONS)

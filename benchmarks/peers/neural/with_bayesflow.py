@@ -9,10 +9,12 @@ import numpy as np
 
 from benchmarks import common
 from benchmarks.common import Arrays
-from benchmarks.peers import neural
-from benchmarks.peers.study import Record, Study
+from benchmarks.peers.jobs import Record
+from benchmarks.peers.neural import peer
+from benchmarks.peers.neural.study import Study
 
 _BATCH, _BATCHES_AN_EPOCH = 128, 25
+_SIMULATIONS_A_SECOND = 3000  # of training, so that it meets each only a few times
 _RATE, _CLIP_NORM, _WARM_UP = 5e-4, 1.5, 0.05  # the workflow's own
 
 
@@ -28,10 +30,10 @@ class _Replay:
 
 
 class CouplingFlow:
-    """BayesFlow's coupling flow, behind the interface that ``neural.measure`` uses."""
+    """BayesFlow's coupling flow, behind the interface that ``peer.measure`` uses."""
 
     def train(self, u: Any, conditions: Any, seconds: float) -> Record:
-        """BayesFlow has no rule to stop by, but a cosine schedule. Here that runs by the clock, once compiled."""
+        """Its cosine schedule runs by the clock, which starts once the training step is compiled."""
         is_set = conditions.ndim == 3
         self._workflow = bayesflow.BasicWorkflow(
             simulator=_Replay({"u": u, **_named(conditions)}),
@@ -51,7 +53,7 @@ class CouplingFlow:
 
         callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=follow_schedule)]
         self._workflow.fit_online(10**6, _BATCHES_AN_EPOCH, _BATCH, callbacks=callbacks, verbose=0)
-        return {"steps": len(ends) * _BATCHES_AN_EPOCH, "stopped_by": "schedule", "backend": keras.backend.backend()}
+        return {"steps": len(ends) * _BATCHES_AN_EPOCH, "backend": keras.backend.backend()}
 
     def log_prob(self, u: Any, conditions: Any) -> Any:
         return self._workflow.log_prob({"u": u, **_named(conditions)})
@@ -67,7 +69,7 @@ def _named(conditions: Any) -> Arrays:
     return {"x": conditions}
 
 
-def coupling_flow(study: Study) -> Record:
+def coupling_flow(study: Study, job: str, seconds: float) -> Record:
     """Train and score BayesFlow's coupling flow."""
     keras.utils.set_random_seed(0)
-    return neural.measure(CouplingFlow(), study, study.budget.simulations, study.budget.bayesflow_seconds)
+    return peer.measure(CouplingFlow(), study, seconds, _SIMULATIONS_A_SECOND)

@@ -1,0 +1,1 @@
+"""The guides of sccnf, sbi and BayesFlow after equal CPU times."""
