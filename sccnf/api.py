@@ -265,7 +265,8 @@ def train(
     Args:
         data: A table whose sizes, inputs, blanks and data sets training should cover.
         output: Save the guide here, and meanwhile keep a checkpoint beside it for ``resume``.
-        settings: ``flow``, ``objective``, ``mask``, ``start``, ``width``, ``depth``, ``augment`` and ``seed``.
+        settings: ``flow``, ``objective``, ``mask``, ``start``, ``network``, ``width``, ``depth``, ``augment`` and
+            ``seed``.
     """
     binder, chosen = _set_up(model, device, settings)
     checkpoint = None if output is None else Checkpoint.beside(output)

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from sccnf.api import Guide, Model
     from sccnf.compiler.driver import Compilation
 
-SETTINGS = ("objective", "flow", "mask", "start", "width", "depth", "augment")
+SETTINGS = ("objective", "flow", "mask", "start", "network", "width", "depth", "augment")
 
 
 def add_model(parser: argparse.ArgumentParser, metavar: str = "MODEL.ppl") -> None:
@@ -52,8 +52,15 @@ def add_training(parser: argparse.ArgumentParser) -> None:
         choices=("auto", "anchor", "least-squares", "prior"),
         help="the Gaussian that the flow corrects (default auto)",
     )
+    group.add_argument(
+        "--network",
+        choices=("auto", "shared", "generated"),
+        help="staged: one network for all data sets, or a tiny one for each (default auto)",
+    )
     group.add_argument("--width", type=whole_number(1), metavar="N", help="hidden channels for each latent")
-    group.add_argument("--depth", type=whole_number(1), metavar="N", help="hidden layers (default 2)")
+    group.add_argument(
+        "--depth", type=whole_number(1), metavar="N", help="hidden layers of a shared network (default 2)"
+    )
     group.add_argument("--augment", type=whole_number(0), metavar="N", help="ffjord: extra dimensions for each latent")
 
 

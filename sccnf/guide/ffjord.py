@@ -18,6 +18,8 @@ class Ffjord(Flow):
     With no mask it is plain FFJORD: the layers have a single node, whose channels are all the latents.
     """
 
+    conditioning_gain = 0.4
+
     def __init__(self, layout: Layout, settings: Settings) -> None:
         super().__init__()
         self.copies, self.mask = 1 + settings.augment, settings.mask

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
 
+from sccnf.cnf.masked import MaskedLayer
 from sccnf.guide.indices import GraphIndices
 from sccnf.laplace.gaussian import Gaussian
 
@@ -43,6 +44,11 @@ class Flow(nn.Module, ABC):
     #: Of the velocity, in the latest solve.
     evaluations = 0
     conditioning_channels: int
+    conditioning_gain = 1.0
+
+    def conditioning_layer(self, families: int, inputs: int) -> MaskedLayer:
+        """A new layer that turns the encoder's summary into the ``conditioning``."""
+        return MaskedLayer(families, inputs, self.conditioning_channels, None, gain=self.conditioning_gain)
 
     @abstractmethod
     def from_noise(self, noise: Tensor, context: Context) -> tuple[Tensor, Tensor]: ...

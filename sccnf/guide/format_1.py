@@ -6,7 +6,7 @@ change: the files in tests/guide/stored/format_1 pin them.
 
 import sys
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from sccnf.compiler.frontend.program import ShapeSignature
 from sccnf.compiler.sizes import at_other_sizes
 from sccnf.files.saved import Saved
 from sccnf.guide import wiring
+from sccnf.guide.settings import Settings
 
 _WIDEST_REFRESH = 64
 _LAYOUT_2 = LayoutRules(
@@ -42,6 +43,7 @@ _LAYOUTS = {1: replace(_LAYOUT_2, small_grid=0, most_direct_slots=sys.maxsize), 
 def upgraded(saved: Saved) -> Saved:
     """The same guide in format 2."""
     header: dict[str, Any] = dict(saved.settings)
+    header["settings"] = header["settings"] | {"network": "shared"}
     rules = _LAYOUTS[header.pop("layout", 1)]
     kind, seed = header["settings"]["mask"], header["settings"]["seed"]
     given = {name: x.numpy() for name, x in saved.under("constants/").items()}
@@ -58,6 +60,12 @@ def upgraded(saved: Saved) -> Saved:
     tensors |= {f"weights/{name}": x for name, x in renamed_weights(saved.under("weights/")).items()}
     tensors |= {f"wiring/{name}": torch.from_numpy(x) for name, x in tables.items()}
     return Saved(saved.kind, header, tensors, format=2)
+
+
+def resumed(settings: Settings) -> tuple[Settings, dict[str, Any]]:
+    """The settings with which to go on from a training checkpoint, and the same as that checkpoint lists them."""
+    settings = replace(settings, network="shared", depth=settings.depth or 2)
+    return settings, {name: value for name, value in asdict(settings).items() if name != "network"}
 
 
 def renamed_weights(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -19,6 +19,8 @@ class GraphIndices:
         self.instance, self.mask, self._wiring = instance, instance.mask, layout.wire(instance.mask)
         wiring, tensor = self._wiring, instance.tensor
         self.families, self.parents = tensor(wiring.families), tensor(wiring.parents)
+        children = np.bincount(wiring.parents.ravel(), minlength=len(self) + 1)[:-1]
+        self.roles = tensor(np.stack([(wiring.parents < len(self)).sum(1), children], 1))
         self.neighbours = tensor(wiring.neighbours)
         self.direct, self.direct_slots = tensor(wiring.direct), tensor(wiring.direct_slots)
         self.rows = [tensor(rows.data) for rows in wiring.rows.values()]

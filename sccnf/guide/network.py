@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from sccnf.backends.batching import in_pieces, sets_at_once, slices
 from sccnf.backends.runtime import Runtime
-from sccnf.cnf.masked import MaskedLayer
 from sccnf.compiler.analysis.plates import Layout
 from sccnf.compiler.frontend.program import ShapeSignature
 from sccnf.guide.encoder import Encoder
@@ -35,17 +34,17 @@ class GuideNetwork(nn.Module):
         self, runtime: Runtime, reference: ShapeSignature, settings: Settings, has_blanks: bool, layout: Layout
     ) -> None:
         super().__init__()
+        settings = settings.resolved(layout.width)
         self.runtime, self.reference, self.settings = runtime, reference, settings
         self.layout = layout
         indices, channels = self.indices(reference), settings.channels
         self.preparation = Preparation(layout, indices, settings.start, has_blanks)
         encoder, nodes = (PlainEncoder, 1) if settings.mask == "none" else (Encoder, len(layout.families))
         self.encoder = encoder(self.preparation, indices, max(channels, _FEWEST_SUMMARY_CHANNELS))
-        self.flow: Flow = Staged(layout, channels, settings.depth, self.preparation.has_laplace_start)
+        self.flow: Flow = Staged(layout, settings)
         if settings.flow == "ffjord":
             self.flow = Ffjord(layout, settings)
-        gain = 1.0 if settings.flow == "staged" else 0.4
-        self.conditioning = MaskedLayer(nodes, self.encoder.outputs, self.flow.conditioning_channels, None, gain=gain)
+        self.conditioning = self.flow.conditioning_layer(nodes, self.encoder.outputs)
         self.to(runtime.device)
 
     def indices(self, signature: ShapeSignature) -> GraphIndices:

@@ -12,9 +12,9 @@ from sccnf.compiler.sizes import at_other_sizes
 from sccnf.data.designs import Designs
 from sccnf.devices import seeded
 from sccnf.errors import SccnfError
+from sccnf.guide import format_1
 from sccnf.guide.budget import Budget as Budget
 from sccnf.guide.examples import finite_simulations
-from sccnf.guide.format_1 import renamed_weights
 from sccnf.guide.network import GuideNetwork
 from sccnf.guide.settings import Settings
 from sccnf.guide.task import GuideTask
@@ -56,7 +56,9 @@ def train(
     program, started = designs.runtime.example, time.perf_counter()
     if not program.has_density and settings.objective == "backward":
         raise SccnfError("the backward KL needs a density, which a model with `noise` or `observe y = ...` lacks")
-    history, simulations = History(), 0
+    history, simulations, identity = History(), 0, asdict(settings)
+    if resume and checkpoint is not None and Checkpoint.format_of(checkpoint) == 1:
+        settings, identity = format_1.resumed(settings)
     with seeded(settings.seed, designs.runtime.device):
         with stopwatch("calibrating", progress):
             network = _with_start(designs, settings)
@@ -69,8 +71,9 @@ def train(
         if schedule is not None:
             saving = None
             if checkpoint is not None:
-                identity = {**asdict(settings), "model or data": fingerprint(designs)}
-                saving = Checkpoint(checkpoint, {"guide": network}, identity, resume, from_format_1=renamed_weights)
+                identity["model or data"] = fingerprint(designs)
+                parts = {"guide": network}
+                saving = Checkpoint(checkpoint, parts, identity, resume, from_format_1=format_1.renamed_weights)
             if schedule.seconds is not None:  # setting up is part of the budget
                 schedule.seconds = max(schedule.seconds / 2, schedule.seconds - (time.perf_counter() - started))
             optimizer = Soap(network.parameters(), _RATE[settings.flow])

@@ -51,6 +51,12 @@ class Checkpoint:
     def beside(output: str | Path) -> Path:
         return Path(f"{output}.checkpoint")
 
+    @staticmethod
+    def format_of(path: Path) -> int | None:
+        """The file format of the leader's checkpoint, if it has one."""
+        group = current_group()
+        return group.gather(read_saved(path, _KIND).format if group.is_leader and path.exists() else None)[0]
+
     def discard(self) -> None:
         self.path.unlink(missing_ok=True)
 

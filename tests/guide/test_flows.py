@@ -33,7 +33,7 @@ def scrambled(source, size=0.25, rules=DEFAULT_RULES, **settings):
     runtime = sccnf.compile_source(source)._binder("cpu", settings.mask).runtime
     network = calibrated(Designs(runtime, None), settings, rules).eval()
     with torch.no_grad():
-        for weight in network.flow.parameters():
+        for weight in (network.conditioning if network.settings.network == "generated" else network.flow).parameters():
             weight += (
                 size
                 * torch.randn_like(weight)

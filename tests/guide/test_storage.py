@@ -187,8 +187,8 @@ def test_small_tables_with_other_values_give_the_same_scalers(sets):
     """So no transformation, such as the posterior's mode, can recover the values either."""
     model = sccnf.compile_source("input x\nmu ~ Normal(0, 1)\nobserve y ~ Normal(mu * x, 40)")
     tables = [
-        {"x": [47.0, 48.0][:sets], "y": [31.0, 31.5][:sets]},
-        {"x": [49.0, 47.5][:sets], "y": [-12.0, 3.0][:sets]},
+        {"x": [48.0, 49.0][:sets], "y": [31.0, 31.5][:sets]},
+        {"x": [50.0, 48.5][:sets], "y": [-12.0, 3.0][:sets]},
     ]
     first, second = (sccnf.train(model, data=x, steps=0, start="anchor")._posterior.preparation for x in tables)
     torch.testing.assert_close(first.state_dict(), second.state_dict())

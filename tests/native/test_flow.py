@@ -27,6 +27,7 @@ MODELS = {
     },
 }
 DIRECTIONS = ["from_noise", "to_noise"]
+NETWORKS = ["shared", "generated"]
 
 
 @cache
@@ -36,7 +37,7 @@ def scrambled(name, device="cpu", **settings):
     runtime = sccnf.compile_source(MODELS[name])._binder(device, settings.mask).runtime
     network = calibrated(Designs(runtime, None), settings).eval()
     with torch.no_grad():
-        for weight in network.flow.parameters():
+        for weight in (network.conditioning if network.flow.shape.is_generated else network.flow).parameters():
             weight += 0.25 * torch.randn_like(weight) / (max(1, weight.shape[-1]) ** 0.5 if weight.ndim == 3 else 2)
     return network
 
@@ -68,12 +69,21 @@ def assert_agreement(network, draws, sets):
 
 @pytest.mark.parametrize("start", ["anchor", "least-squares", "prior"])
 @pytest.mark.parametrize("name", MODELS)
-def test_the_kernel_agrees_with_torch(name, start):
-    assert_agreement(scrambled(name, start=start), draws=5, sets=7)
+@pytest.mark.parametrize("kind", NETWORKS)
+def test_the_kernel_agrees_with_torch(name, start, kind):
+    assert_agreement(scrambled(name, start=start, network=kind), draws=5, sets=7)
 
 
 @pytest.mark.parametrize(
-    "settings", [{"mask": "dense"}, {"mask": "random"}, {"width": 1, "depth": 1}, {"width": 43, "depth": 3}], ids=str
+    "settings",
+    [
+        {"mask": "dense"},
+        {"mask": "random"},
+        {"width": 1, "depth": 1},
+        {"width": 43, "depth": 3},
+        {"width": 13, "network": "generated"},
+    ],
+    ids=str,
 )
 def test_the_kernel_agrees_with_torch_for_other_masks_and_networks(settings):
     assert_agreement(scrambled("circuit", start="least-squares", **settings), draws=5, sets=7)
@@ -126,8 +136,9 @@ def test_the_network_takes_the_kernel_unless_a_gradient_is_needed():
     ("name", "start"), [("single", "prior"), ("circuit", "least-squares"), ("eight_schools", "anchor")]
 )
 @pytest.mark.parametrize("is_training", [False, True])
-def test_training_gets_the_gradient_that_torch_gives(name, start, is_training):
-    network = scrambled(name, start=start)
+@pytest.mark.parametrize("kind", NETWORKS)
+def test_training_gets_the_gradient_that_torch_gives(name, start, is_training, kind):
+    network = scrambled(name, start=start, network=kind)
     context = conditioned(network, 11)
     with torch.no_grad():
         u, _ = network.from_noise(2 * network.noise(context, 4), context)
@@ -177,20 +188,23 @@ def test_threads_may_draw_at_once():
 
 
 @pytest.mark.parametrize("target", [X86_64, ARM64, CUDA], ids=lambda target: target.triple)
-def test_the_kernels_compile_for_every_processor(target):
-    network = scrambled("eight_schools", start="anchor")
+@pytest.mark.parametrize(("kind", "kernels_for_training"), [("shared", 3), ("generated", 2)])
+def test_the_kernels_compile_for_every_processor(target, kind, kernels_for_training):
+    network = scrambled("eight_schools", start="anchor", network=kind)
     context = conditioned(network, 2)
+    context.conditioning.requires_grad_()
     with mock.patch.object(grid, "run", wraps=grid.run) as run:
         u, _ = network.sample(context, 2)
         with torch.no_grad():
             network.log_prob(u, context)
-        torch.autograd.grad(network.log_prob(u, context).sum(), network.flow.last.bias)
-    assert run.call_count == 5  # both directions, then standardising and the layers forwards and backwards
+        torch.autograd.grad(network.log_prob(u, context).sum(), context.conditioning)
+    assert run.call_count == 2 + kernels_for_training
     for (program, arguments), _ in run.call_args_list:
         code = jit.machine_code(grid.write_kernel(program, arguments.signature(), target))
         assert (b".entry kernel" if target.is_gpu else b"\x7fELF") in code and b".extern" not in code
 
 
 @pytest.mark.parametrize(("draws", "sets"), [(1, 1), (300, 1), (3, 300), (3000, 100)])
-def test_the_kernel_agrees_with_torch_on_a_gpu(gpu, draws, sets):
-    assert_agreement(scrambled("eight_schools", device=str(gpu), start="anchor"), draws, sets)
+@pytest.mark.parametrize("kind", NETWORKS)
+def test_the_kernel_agrees_with_torch_on_a_gpu(gpu, draws, sets, kind):
+    assert_agreement(scrambled("eight_schools", device=str(gpu), start="anchor", network=kind), draws, sets)

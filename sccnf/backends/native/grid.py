@@ -216,6 +216,11 @@ def _target(device: torch.device) -> Target:
     return replace(host(), lanes=2 * host().lanes, block=2 * host().lanes)
 
 
+def lanes(device: torch.device) -> int:
+    """How many points of a grid one instruction handles."""
+    return _target(device).lanes
+
+
 @cache
 def _compiled(program: Program, signature: Signature, device: torch.device) -> Callable[..., None]:
     """A function of the number of blocks and of the kernel's parameters."""

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from sccnf.backends.native import grid, single
-from sccnf.backends.native.emit import FLOATS, Value, Variable, fma
+from sccnf.backends.native.emit import FLOATS, Value, Variable, fma, where
+from sccnf.backends.native.formulas import at_least, at_most
 from sccnf.backends.native.grid import Arguments, Point, Rows
 
 #: For sizes of a beyond this a layer is a pure shift, to within 1e-9.
@@ -53,13 +54,20 @@ class Layers:
     point: Point
     outputs: Rows
     count: int
+    is_clamped: bool = False
 
     def bound(self) -> None:
-        """Turn each output x but the shift into lowest + width · sigmoid(4 x / width), with tables of those names."""
+        """Turn each output x but the shift into lowest + width · sigmoid(4 x / width), with tables of those names.
+
+        If it ``is_clamped``, the sigmoid gives way to its tangent at 0, cut off at 0 and 1.
+        """
         free = self.outputs.starting_at(1)
         with self.point.function.loop(0, 1 + 3 * self.count) as row:
-            width = self.point.look_up("widths", row)
-            free[row] = single.times_sigmoid(width, free[row] * (4 / width)) + self.point.look_up("lowest", row)
+            lowest, width = self.point.look_up("lowest", row), self.point.look_up("widths", row)
+            if self.is_clamped:
+                free[row] = at_most(at_least(free[row] + fma(width, 0.5, lowest), lowest), lowest + width)
+            else:
+                free[row] = single.times_sigmoid(width, free[row] * (4 / width)) + lowest
 
     def from_noise(self, noise: Value) -> tuple[Value, Value]:
         """v and log dv/dnoise."""
@@ -87,8 +95,13 @@ class Layers:
         by_outputs[0] = -by_v
         by_outputs[1] = by_log_det - by_x.get() * entering[self.count - 1]
         with function.loop(0, 1 + 3 * self.count) as row:
-            sigmoid = (self.outputs[row + 1] - self.point.look_up("lowest", row)) / self.point.look_up("widths", row)
-            by_outputs[row + 1] = by_outputs[row + 1] * (4 * sigmoid * (1 - sigmoid))
+            lowest, width = self.point.look_up("lowest", row), self.point.look_up("widths", row)
+            bounded, by_bounded = self.outputs[row + 1], by_outputs[row + 1]
+            if self.is_clamped:
+                by_outputs[row + 1] = where((bounded > lowest) & (bounded < lowest + width), by_bounded, 0)
+            else:
+                sigmoid = (bounded - lowest) / width
+                by_outputs[row + 1] = by_bounded * (4 * sigmoid * (1 - sigmoid))
         return by_v
 
     def _rows_of(self, layer: Value) -> list[Value]:
