@@ -77,8 +77,9 @@ def reseed(seed: int, device: torch.device) -> None:
         torch.cuda.default_generators[device.index].manual_seed(seed)
 
 
-def add_at(target: torch.Tensor, index: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """``target[index] += values`` in place, with repeats. CUDA's ``index_add_`` would not be repeatable."""
+def add_at(target: torch.Tensor, index: torch.Tensor, values: torch.Tensor, axis: int = 0) -> torch.Tensor:
+    """``target[index] += values`` in place along an axis, with repeats. CUDA's ``index_add_`` is not repeatable."""
     if target.is_cuda:
-        return target.index_put_((index,), values, accumulate=True)
-    return target.index_add_(0, index, values)
+        target.movedim(axis, 0).index_put_((index,), values.movedim(axis, 0), accumulate=True)
+        return target
+    return target.index_add_(axis, index, values)

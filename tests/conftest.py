@@ -9,6 +9,18 @@ os.environ.setdefault("SCCNF_CACHE", str(Path(__file__).parents[1] / ".pytest_ca
 torch.set_num_threads(1)  # the tests run in parallel processes instead
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a CUDA GPU")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Lets `-m gpu` choose the tests that take that fixture."""
+    for item in items:
+        if "gpu" in item.fixturenames:
+            item.add_marker("gpu")
+
+
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)

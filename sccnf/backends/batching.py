@@ -10,6 +10,7 @@ from torch import Tensor
 from sccnf.devices import HOST
 
 _ON_A_CPU, _MOST_ON_A_GPU, _GPU_BYTES_FOR_EACH = 1 << 20, 1 << 25, 1024
+_MOST_GPU_BLOCKS = 4096  # several times what a large GPU runs at once, so that little of it idles at the end
 
 # glibc returns freed memory to the system, and then faults it in again for the next piece, until it has
 # once seen a block this large freed. The block is never touched, so it costs nothing.
@@ -22,6 +23,11 @@ def _elements(device: torch.device) -> int:
     if device.type == "cpu":
         return _ON_A_CPU
     return min(_MOST_ON_A_GPU, torch.cuda.get_device_properties(device).total_memory // _GPU_BYTES_FOR_EACH)
+
+
+def most_gpu_blocks(scratch_bytes: int, device: torch.device) -> int:
+    """How many blocks of threads a kernel may have, if each keeps this many bytes to itself."""
+    return max(1, min(_MOST_GPU_BLOCKS, 128 * _elements(device) // max(1, scratch_bytes)))
 
 
 def in_pieces(function: Callable[[Tensor], Sequence[Tensor]], u: Tensor, elements: int) -> list[Tensor]:

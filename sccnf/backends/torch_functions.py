@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -92,7 +93,7 @@ def _without_stray_nan(function: Callable[..., Tensor], operands: Sequence[Tenso
 
     Torch would multiply that 0 by the term's own derivative, which may be infinite or NaN.
     """
-    shape = torch.broadcast_shapes(*(x.shape for x in operands))
+    shape = np.broadcast_shapes(*(x.shape for x in operands))
     views, is_unused = [x.expand(shape) for x in operands], list[Tensor]()
 
     def note(gradient: Tensor | None) -> None:

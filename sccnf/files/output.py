@@ -4,6 +4,7 @@ import json
 import sys
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import product
 from pathlib import Path
@@ -171,10 +172,19 @@ class _Delimited:
             self._has_header = True
             names = self._cells(from_texts(table.column_names))
             self._write(f"{self._separator.join(names.to_pylist())}\n".encode())
-        for batch in table.to_batches(max(1, _CELLS_AT_ONCE // table.num_columns)):
-            columns = map(self._cells, batch.columns)
-            lines = pc.binary_join_element_wise(*columns, text_scalar(self._separator), null_handling="replace")
-            self._write("\n".join([*lines.to_pylist(), ""]).encode())
+        batches = table.to_batches(max(1, _CELLS_AT_ONCE // table.num_columns))
+        threads = pa.cpu_count()
+        with ThreadPoolExecutor(threads) as pool:  # Arrow releases the GIL while it prints numbers
+            for first in range(0, len(batches), threads):
+                for text in pool.map(self._lines, batches[first : first + threads]):
+                    self._write(text)
+
+    def _lines(self, batch: pa.RecordBatch) -> bytes:
+        columns = map(self._cells, batch.columns)
+        lines = pc.binary_join_element_wise(*columns, text_scalar(self._separator), null_handling="replace")
+        lines = pc.binary_join_element_wise(lines, text_scalar(""), text_scalar("\n"))
+        _, ends, text = lines.buffers()
+        return text[: np.frombuffer(ends, np.int32)[len(lines)]].to_pybytes()
 
     def _cells(self, column: pa.Array) -> pa.Array:
         if pa.types.is_boolean(column.type):

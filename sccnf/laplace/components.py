@@ -15,6 +15,7 @@ from sccnf.compiler.ir.arrays import Array
 from sccnf.compiler.ir.density import Density
 from sccnf.compiler.ir.queries import Arrays
 from sccnf.compiler.ir.sparse import Sparsity
+from sccnf.devices import add_at
 from sccnf.laplace.curvature import sparsity_of
 
 MODE = -1  # in place of a traced node
@@ -101,7 +102,7 @@ class Landmarks(Gaussians):
         """The log of the mass of each data set's modes."""
         masses = self.log_mass.masked_fill(self.traced != MODE, -torch.inf)
         top = self.highest(masses, sets).nan_to_num(neginf=0)
-        return top + torch.zeros_like(top).index_add(0, self.owner, (masses - top[self.owner]).exp()).log()
+        return top + add_at(torch.zeros_like(top), self.owner, (masses - top[self.owner]).exp()).log()
 
     def ranks(self, merit: Tensor, sets: int) -> Tensor:
         """Each one's place within its data set, the highest ``merit`` first."""

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sccnf.backends.batching import select
 from sccnf.backends.target import Target
+from sccnf.devices import add_at
 from sccnf.laplace import scoring
 from sccnf.laplace.components import Landmarks
 
@@ -66,7 +67,7 @@ def trace_profiles(target: Target, spread: Tensor, modes: Landmarks, log_total: 
 
     def normalised(points: Landmarks, profile: Tensor) -> Landmarks:
         highest = at_mode.scatter_reduce(0, profile, points.log_mass, "amax")
-        sums = (at_mode - highest).exp().nan_to_num(0).index_add(0, profile, (points.log_mass - highest[profile]).exp())
+        sums = add_at((at_mode - highest).exp().nan_to_num(0), profile, (points.log_mass - highest[profile]).exp())
         return replace(points, log_mass=points.log_mass + (log_mass - highest - sums.log())[profile])
 
     def finished(points: Landmarks, profile: Tensor) -> Landmarks:

@@ -16,6 +16,7 @@ from sccnf.backends.batching import select
 from sccnf.backends.target import Target
 from sccnf.compiler.ir.density import Density
 from sccnf.compiler.ir.queries import Arrays
+from sccnf.devices import add_at
 from sccnf.laplace.components import MODE, Landmarks
 from sccnf.samplers.weights import Weights
 
@@ -121,7 +122,7 @@ def _worst(terms: Tensor, owner: Tensor, traced: Tensor, sets: int) -> Tensor:
     if not len(names):
         return terms.new_zeros(sets)
     sums = terms.new_zeros(len(terms), len(names) * sets)
-    sums = sums.index_add_(1, groups * sets + owner, terms.nan_to_num(0)).unflatten(1, (-1, sets))
+    sums = add_at(sums, groups * sets + owner, terms.nan_to_num(0), axis=1).unflatten(1, (-1, sets))
     of_modes = (sums * (names == 0)[:, None]).sum(1)
     return (of_modes + (sums * (names != 0)[:, None]).amax(1)).amax(0)
 

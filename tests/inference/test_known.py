@@ -14,27 +14,39 @@ import pytest
 import sccnf
 
 KNOWN = Path(__file__).parent / "known"
+FOLDERS = sorted(x.name for x in KNOWN.iterdir())
 
 
 def read(folder, name):
     return pd.read_csv(KNOWN / folder / name, dtype={"id": str})
 
 
-def guide_for(folder, steps):
+def guide_for(folder, steps, device="cpu"):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", sccnf.SccnfWarning)
-        return sccnf.train(sccnf.compile(KNOWN / folder / "model.ppl"), data=read(folder, "data.csv"), steps=steps)
+        return sccnf.train(
+            sccnf.compile(KNOWN / folder / "model.ppl"), data=read(folder, "data.csv"), steps=steps, device=device
+        )
 
 
-@pytest.mark.parametrize("folder", sorted(x.name for x in KNOWN.iterdir()))
-def test_every_row_is_right_and_the_sds_are_unbiased(folder):
+def assert_right(folder, device):
     truth = read(folder, "truth.csv")
-    summary = guide_for(folder, 60).infer(read(folder, "data.csv"), draws=False).summary.set_index("id")
+    summary = guide_for(folder, 60, device).infer(read(folder, "data.csv"), draws=False).summary.set_index("id")
     assert (summary["verdict"] == "ok").all()
     truth["found"] = [summary.at[key, column] for key, column in zip(truth["id"], truth["column"], strict=True)]
     assert truth[~truth["found"].between(truth["low"], truth["high"])].empty
     sds = truth[truth["column"].str.endswith(".sd")]
     assert (sds["found"] / sds["exact"]).mean() == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_every_row_is_right_and_the_sds_are_unbiased(folder):
+    assert_right(folder, "cpu")
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_every_row_is_right_on_a_gpu(gpu, folder):
+    assert_right(folder, gpu)
 
 
 @pytest.mark.parametrize("folder", ["decay", "mirror", "many_signs"])

@@ -23,6 +23,6 @@ def run(function, inputs, backend):
     return {key: x[..., 0].T.numpy().reshape(-1, *routine.outputs[key].shape) for key, x in found.items()}
 
 
-def instance_of(source, backend="auto", constants=None, mask="faithful", **sizes):
+def instance_of(source, backend="auto", constants=None, mask="faithful", device="cpu", **sizes):
     compilation = sccnf.compile_source(source, constants)._compilation
-    return Runtime(compilation, torch.device("cpu"), mask, backend=backend).at(ShapeSignature(tuple(sizes.items())))
+    return Runtime(compilation, torch.device(device), mask, backend=backend).at(ShapeSignature(tuple(sizes.items())))

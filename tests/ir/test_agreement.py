@@ -34,9 +34,9 @@ def simulated(instance):
     given = {}
     for site in instance.sites:
         if site.role == "input" and site.distribution is None:
-            numbers = 1 + torch.arange(np.prod(site.shape, dtype=int), dtype=torch.float64)
+            numbers = 1 + torch.arange(np.prod(site.shape, dtype=int), dtype=torch.float64, device=instance.device)
             given[site] = numbers.view(*site.shape, 1, 1)
-    seeds = torch.arange(SETS, dtype=torch.float64)[None]
+    seeds = torch.arange(SETS, dtype=torch.float64, device=instance.device)[None]
     return instance.simulate(SETS, given, seeds)
 
 

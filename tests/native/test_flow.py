@@ -138,7 +138,10 @@ def test_the_network_takes_the_kernel_unless_a_gradient_is_needed():
 @pytest.mark.parametrize("is_training", [False, True])
 @pytest.mark.parametrize("kind", NETWORKS)
 def test_training_gets_the_gradient_that_torch_gives(name, start, is_training, kind):
-    network = scrambled(name, start=start, network=kind)
+    assert_gradients_agree(scrambled(name, start=start, network=kind), is_training)
+
+
+def assert_gradients_agree(network, is_training):
     context = conditioned(network, 11)
     with torch.no_grad():
         u, _ = network.from_noise(2 * network.noise(context, 4), context)
@@ -208,3 +211,11 @@ def test_the_kernels_compile_for_every_processor(target, kind, kernels_for_train
 @pytest.mark.parametrize("kind", NETWORKS)
 def test_the_kernel_agrees_with_torch_on_a_gpu(gpu, draws, sets, kind):
     assert_agreement(scrambled("eight_schools", device=str(gpu), start="anchor", network=kind), draws, sets)
+
+
+@pytest.mark.parametrize("start", ["anchor", "least-squares", "prior"])
+@pytest.mark.parametrize("name", MODELS)
+def test_draws_and_gradients_agree_with_torch_on_a_gpu(gpu, name, start):
+    network = scrambled(name, device=str(gpu), start=start)
+    assert_agreement(network, draws=5, sets=70)
+    assert_gradients_agree(network, is_training=True)

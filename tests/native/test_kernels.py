@@ -1,6 +1,7 @@
 """Whole routines as native code: what is compiled, for which processors, and how points are laid out."""
 
 import ctypes
+import math
 import os
 import re
 import subprocess
@@ -12,13 +13,15 @@ import pytest
 import torch
 
 from sccnf.backends.interpreter import Interpreter
-from sccnf.backends.native import driver, jit
+from sccnf.backends.native import driver, grid, jit
+from sccnf.backends.native.driver import whole_module
 from sccnf.backends.native.emit import Module
-from sccnf.backends.native.kernel import Kernel, whole_module
+from sccnf.backends.native.gpu import GpuCode
+from sccnf.backends.native.kernel import Kernel
 from sccnf.backends.native.plan import Plan
+from sccnf.backends.native.specialise import specialised_length, specialised_module
 from sccnf.backends.native.targets import ARM64, CUDA, X86_64, host
 from sccnf.compiler.ir import queries
-from sccnf.compiler.ir.information import Information
 from sccnf.compiler.ir.routine import trace
 from sccnf.laplace import scoring
 from tests.ir.running import instance_of
@@ -39,7 +42,7 @@ k ~ LogNormal(0, 0.5)
 observe y ~ Normal(ode(f, [1, 0], 0.5 * arange(N), k)[:, 1], 0.1)"""
 MODELS = {"counts": COUNTS, "ode": DECAY, "labels": READ_WITH_THE_DATA["vector"]}
 KERNELS = [("counts", query) for query in ("density", "gradient", "simulation")]
-KERNELS += [("ode", "density"), ("ode", "gradient"), ("labels", "climb")]
+KERNELS += [("ode", "density"), ("ode", "gradient"), ("labels", "climb"), ("counts", "climb")]
 
 
 def routine_of(model, query, **sizes):
@@ -49,19 +52,24 @@ def routine_of(model, query, **sizes):
         return trace(partial(queries.simulate, density), {"seed": ()}, {})
     if query == "climb":
         fixed = data | {"spread": u["u"], "iterations": (), "power": ()}
-        return trace(lambda given: scoring.climb(density, given, Information(density)), u, fixed)
+        return trace(lambda given: scoring.climb(density, given, for_search=True), u, fixed)
     return trace(partial(queries.log_joint if query == "density" else queries.log_joint_and_gradient, density), u, data)
 
 
-@cache
-def case(model, query, draws, sets):
-    """A routine, its arguments, and what torch makes of them."""
+def arguments_of(model, query, draws, sets):
     routine, random = routine_of(model, query, N=6), torch.Generator().manual_seed(0)
     inputs = {key: torch.rand(x.size, draws, sets, generator=random).double() for key, x in routine.inputs.items()}
     fixed = {key: torch.ones(x.size, 1).double() for key, x in routine.fixed_inputs.items()}
     if "data" in fixed:
         seeds = torch.arange(sets).double()[None]
         fixed["data"] = instance_of(MODELS[model], N=6).simulate(sets, {}, seeds).data
+    return routine, inputs, fixed
+
+
+@cache
+def case(model, query, draws, sets):
+    """A routine, its arguments, and what torch makes of them."""
+    routine, inputs, fixed = arguments_of(model, query, draws, sets)
     return routine, inputs, fixed, Interpreter(routine, CPU)(inputs, fixed)
 
 
@@ -77,12 +85,17 @@ def test_other_sizes_need_no_other_functions(model, query):
 
 @pytest.mark.parametrize(("model", "query"), KERNELS)
 def test_each_kernel_compiles_for_x86_arm_and_nvidia(model, query):
-    formulas = list(Plan(routine_of(model, query)).formulas)
+    plan = Plan(routine_of(model, query))
+    formulas = list(plan.formulas)
     for target, machine in ((X86_64, 62), (ARM64, 183)):
         code = jit.machine_code(whole_module(formulas, target))
         assert code[:4] == b"\x7fELF" and code[18] == machine
-    ptx = jit.machine_code(whole_module(formulas, CUDA)).decode()
-    assert f".entry {driver.NAME}" in ptx and ".extern" not in ptx
+    modules = [whole_module(formulas, CUDA)]
+    if specialised_length(plan) < math.inf:
+        modules.append(specialised_module(plan, CUDA))
+    for module in modules:
+        ptx = jit.machine_code(module).decode()
+        assert f".entry {driver.NAME}" in ptx and ".extern" not in ptx
 
 
 @pytest.mark.parametrize(("draws", "sets"), [(1, 1), (1, 37), (50, 1), (7, 6), (64, 3), (3, 130)])
@@ -114,7 +127,7 @@ def test_threads_share_a_kernel():
 
 
 class ThreadByThread:
-    """Runs a GPU's module on this machine, with the thread's place as three more arguments of the driver."""
+    """Runs a GPU's module on this machine, with the thread's place as three more arguments of its kernel."""
 
     def __init__(self, module, name, device):
         places = ("tid", "ctaid", "nctaid")
@@ -123,29 +136,48 @@ class ThreadByThread:
             text = re.sub(r"call i32 @llvm\.nvvm\.read\.ptx\.sreg\.(\w+)\.x\(\)", r"add i32 %\1, 0", text)
             first = "".join(f"i32 %{place}, " for place in places)
             own.definitions[key] = text.replace(f"ptx_kernel void @{name}(", f"void @{name}({first}")
-        kinds = [ctypes.c_int32] * len(places) + [ctypes.c_int64] * len(driver.ARGUMENTS)
-        self._function = ctypes.CFUNCTYPE(None, *kinds)(*jit.load(own, [name]))
+        (self._address,) = jit.load(own, [name])
 
     def launch(self, blocks, *arguments):
+        function = ctypes.CFUNCTYPE(None, *[ctypes.c_int32] * 3, *[ctypes.c_int64] * len(arguments))(self._address)
         for block in reversed(range(blocks)):
             for thread in range(CUDA.block):
-                self._function(thread, block, blocks, *arguments)
+                function(thread, block, blocks, *arguments)
 
 
-@pytest.mark.parametrize(("draws", "sets"), [(1, 3), (4, 70)])
+@pytest.mark.parametrize(("draws", "sets"), [(1, 3), (4, 70), (6, 5)])
 @pytest.mark.parametrize(("model", "query"), KERNELS)
 def test_a_gpus_code_and_layout_give_torchs_results_when_run_thread_by_thread(model, query, draws, sets):
     routine, inputs, fixed, expected = case(model, query, draws, sets)
-    torch.testing.assert_close(Kernel(routine, CPU, ThreadByThread)(inputs, fixed), expected, rtol=1e-4, atol=1e-4)
+    general, specialised = (Kernel(routine, CPU, GpuCode(ThreadByThread, x))(inputs, fixed) for x in (False, True))
+    torch.testing.assert_close(general, expected, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(specialised, general, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("draws", "sets"), [(1, 3), (4, 70), (600, 300)])
+class AddingWeights:
+    def write(self, point):
+        weights = point.fetch("weights", count=2, room=None)
+        point.store(point.load("x") + weights[0] * weights[1], "x")
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (300, 1), (1, 300), (70, 3), (17, 29), (40, 16)])
+def test_a_gpus_threads_visit_each_point_of_a_grid_once(shape):
+    x, weights = torch.zeros(shape), torch.rand(2, 1, shape[1])
+    signature = grid.Arguments(shape, {"x": x, "weights": weights}).signature()
+    kernel = ThreadByThread(grid.write_kernel(AddingWeights(), signature, CUDA), "kernel", CPU)
+    kernel.launch(2, *shape, x.data_ptr(), *x.stride(), weights.data_ptr(), shape[1], 0, 1)
+    assert torch.equal(x, weights.prod(0).expand(shape))
+
+
+@pytest.mark.parametrize(("draws", "sets"), [(1, 3), (4, 70), (4096, 1), (2002, 300)])
 @pytest.mark.parametrize(("model", "query"), KERNELS)
 def test_a_gpus_kernels_agree_with_the_cpus(gpu, model, query, draws, sets):
-    routine, inputs, fixed, _ = case(model, query, draws, sets)
+    routine, inputs, fixed = arguments_of(model, query, draws, sets)
     on_gpu = [{key: x.to(gpu) for key, x in arrays.items()} for arrays in (inputs, fixed)]
-    found = {key: x.cpu() for key, x in Kernel(routine, gpu)(*on_gpu).items()}
-    torch.testing.assert_close(found, Kernel(routine, CPU)(inputs, fixed), rtol=1e-6, atol=1e-6)
+    expected = Kernel(routine, CPU)(inputs, fixed)
+    for specialise in (False, True):
+        found = Kernel(routine, gpu, GpuCode(specialise=specialise))(*on_gpu)
+        torch.testing.assert_close({key: x.cpu() for key, x in found.items()}, expected, rtol=1e-12, atol=1e-12)
 
 
 def test_a_second_process_finds_all_its_code_in_the_cache(tmp_path):

@@ -296,8 +296,8 @@ class Function:
     @contextmanager
     def while_below(self, counter: Variable, stop: Operand) -> Iterator[Value]:
         """Repeat what is written inside, which must move the counter itself. Yields the counter's value."""
-        test = self._fresh()
-        self.lines += [f"br label %{test}", f"{test}:"]
+        test = self.new_label()
+        self.mark(test)
         current = counter.get()
         with self.only_if(current < stop):
             yield current
@@ -310,6 +310,18 @@ class Function:
         with self.while_below(counter, stop) as current:
             yield current
             counter.set(current + step)
+
+    def new_label(self) -> str:
+        """A name for a place in the code, which ``mark`` then fixes."""
+        return self._fresh()
+
+    def mark(self, label: str) -> None:
+        self.lines += [f"br label %{label}", f"{label}:"]
+
+    def jump_if(self, flag: Value, label: str) -> None:
+        """Go on from the label if the flag is set in some lane."""
+        after = self._fresh()
+        self.lines += [f"br {in_any_lane(flag)}, label %{label}, label %{after}", f"{after}:"]
 
     def finish(self, result: Value | None = None) -> None:
         self.lines.append("ret void" if result is None else f"ret {result}")

@@ -171,10 +171,10 @@ class _Node:
         return self.point.sizes["nodes"]
 
     def network(self) -> Shared | Generated:
-        with self.point.function.loop(0, self.point.sizes["channels"]) as channel:
-            self._conditioning[channel] = self.point.load("conditioning", self.index, channel)
+        channels = self.point.sizes["channels"]
+        conditioning = self.point.fetch("conditioning", self.index, count=channels, room=self._conditioning)
         kind = Generated if self.shape.is_generated else Shared
-        return kind(self.point, self.shape, self.index, self._conditioning, self._hidden)
+        return kind(self.point, self.shape, self.index, conditioning, self._hidden)
 
     def has_parents(self) -> Value:
         return self.point.look_up("roles", 2 * self.index) > 0

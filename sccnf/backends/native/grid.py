@@ -13,13 +13,15 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from sccnf.backends.batching import most_gpu_blocks
 from sccnf.backends.native import cuda, jit
 from sccnf.backends.native.emit import I32, I64, POINTER, Function, Module, Operand, Type, Value, where
 from sccnf.backends.native.targets import CUDA, Target, host
 
 _KINDS = {torch.float32: "float", torch.float64: "double", torch.int64: "i64"}
-_MOST_GPU_BLOCKS = 2048
-_MOST_GPU_SCRATCH_BYTES = 1 << 28
+# A GPU's threads go down strips of this many along the inner axis. That fills whole transactions of its memory, and
+# what does not vary along the outer axis stays in the cache.
+_STRIP = 8
 
 
 class Program(Hashable, Protocol):
@@ -120,7 +122,19 @@ class Point:
 
     def rows(self, kind: str, first: Operand = 0) -> "Rows":
         """The scratch numbers of a kind, counted from the ``first``."""
-        return Rows(kind, self._scratch[kind]).starting_at(first)
+        return Rows(kind, self._scratch[kind], self.function.module.target.block).starting_at(first)
+
+    def fetch(self, name: str, *index: Operand, count: Operand, room: "Rows") -> "Rows":
+        """An array's entries along the axis after ``index``, for reading many times.
+
+        A CPU copies them into the ``room``. A GPU reads them where they lie, so that its threads share their cache.
+        """
+        if self.function.module.target.is_gpu:
+            kind, address, _ = self._locate(name, (*index, 0))
+            return Rows(kind.kind, address, self._arrays[name][2][len(index)])
+        with self.function.loop(0, count) as row:
+            room[row] = self.load(name, *index, row)
+        return room
 
     def _locate(self, name: str, index: tuple[Operand, ...]) -> tuple[Type, Value, Value]:
         kind, address, strides = self._arrays[name]
@@ -135,9 +149,10 @@ class Rows:
 
     kind: str
     address: Value
+    stride: Operand
 
     def starting_at(self, row: Operand) -> "Rows":
-        return Rows(self.kind, self.address.at(row * self.address.function.module.target.block, self.kind))
+        return replace(self, address=self.address.at(row * self.stride, self.kind))
 
     def __getitem__(self, row: Operand) -> Value:
         return self.address.function.load(Type(self.kind, True), self.starting_at(row).address)
@@ -198,9 +213,14 @@ def write_kernel(program: Program, signature: Signature, target: Target) -> Modu
         outers, inners = function.parameters[:2]
         if target.is_gpu:
             first = _register(function, "ctaid") * target.block + _register(function, "tid")
-            with function.loop(first, outers * inners, _register(function, "nctaid") * target.block) as index:
-                outer = index / inners
-                program.write(Point(function, signature, outer, index - outer * inners))
+            width = where(inners < _STRIP, inners, _STRIP)
+            threads = (inners + width - 1) / width * width * outers
+            with function.loop(first, threads, _register(function, "nctaid") * target.block) as index:
+                row = index / width
+                strip = row / outers
+                inner = (strip - row) * width + index
+                with function.only_if(inner < inners):
+                    program.write(Point(function, signature, row - strip * outers, inner))
         else:  # in this order, what does not vary along the outer axis stays in the cache
             with function.loop(0, inners, target.lanes) as inner, function.loop(0, outers) as outer:
                 program.write(Point(function, signature, outer, inner))
@@ -243,8 +263,7 @@ def run(program: Program, arguments: Arguments) -> None:
     is_swapped = 1.15 * second * -(-first // target.lanes) < first * -(-second // target.lanes)
     if target.is_gpu:
         block_bytes = target.block * sum(dtype.itemsize * rows for dtype, rows in arguments.scratch.items())
-        affordable = max(1, _MOST_GPU_SCRATCH_BYTES // max(1, block_bytes))
-        blocks = min(-(-first * second // target.block), _MOST_GPU_BLOCKS, affordable)
+        blocks = min(-(-first * second // target.block), most_gpu_blocks(block_bytes, device))
     parameters = [second, first] if is_swapped else [first, second]
     for name, array in arguments.arrays.items():
         if array.shape[-2] not in (1, first) or array.shape[-1] not in (1, second):

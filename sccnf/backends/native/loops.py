@@ -5,6 +5,7 @@ the scratch of each access, and then the place among the constants of each tabul
 is part of the code, so one function serves every model and every size that has the same formula.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from sccnf.backends.native import elementary
@@ -59,36 +60,46 @@ def cell_at(scratch: Value, cell: Value) -> Value:
 
 def define_formula(module: Module, name: str, formula: Formula, prefix: str = "") -> None:
     with module.define(name, PARAMETERS, FLAG, prefix) as function:
-        _, table, count, _ = function.parameters
-        writer = _Writer(function, formula)
         result = Variable(function.constant(FLAG, 0))
-        with function.loop(0, count) as item:
-            writer.row = table.at(item * writer.columns, "i32")
-            for k, line in enumerate(formula):
-                if line.name in ("set", "add_to"):
-                    writer.write(line)
-                elif line.name in (ANY, NONE):
-                    is_set = in_any_lane(writer.flag(line.operands[0]))
-                    result.set(is_set if line.name == ANY else ~is_set)
-                elif line.operands and not writer.may_skip:  # in order, since a long formula is too deep to recurse
-                    writer.value(k)
+        with function.loop(0, function.parameters[2]) as item:
+            is_jump = _FromTable(function, formula, item).write_item()
+            if is_jump is not None:
+                result.set(is_jump)
         function.finish(result.get())
 
 
-class _Writer:
-    """Writes each line when it is first needed."""
-
-    row: Value
+class ItemWriter(ABC):
+    """Writes a formula for one row of its table, each line when it is first needed."""
 
     def __init__(self, function: Function, formula: Formula) -> None:
         self._function, self._formula = function, formula
-        self._scratch, _, _, self._constants = function.parameters
         accesses = 1 + max(line.slot for line in formula if line.name in _ACCESSES)
         self._column_of = {slot: accesses + k for k, slot in enumerate(tabulated_slots(formula))}
-        self.columns = accesses + len(self._column_of)
+        self._columns = accesses + len(self._column_of)
         self._values: dict[int, Value] = {}
         # With several results, a term that one of them skips is usually needed by another.
-        self.may_skip = sum(line.name in ("set", "add_to") for line in formula) == 1
+        self._may_skip = sum(line.name in ("set", "add_to") for line in formula) == 1
+
+    @abstractmethod
+    def _constant(self, line: Instruction) -> Value:
+        """The value of a `number` or a `table`."""
+
+    @abstractmethod
+    def _address(self, slot: int, offset: tuple[int, ...]) -> Value:
+        """That of an access's cell, moved on by the value of the line in ``offset`` if there is one."""
+
+    def write_item(self) -> Value | None:
+        """Returns the flag of a formula that is for control."""
+        is_jump = None
+        for k, line in enumerate(self._formula):
+            if line.name in ("set", "add_to"):
+                self.write(line)
+            elif line.name in (ANY, NONE):
+                is_set = in_any_lane(self.flag(line.operands[0]))
+                is_jump = is_set if line.name == ANY else ~is_set
+            elif line.operands and not self._may_skip:  # in order, since a long formula is too deep to recurse
+                self.value(k)
+        return is_jump
 
     def write(self, line: Instruction) -> None:
         value, address = self.number(line.operands[0]), self._address(line.slot, line.operands[1:])
@@ -112,8 +123,7 @@ class _Writer:
         if line.name == "read":
             return self._function.load(DOUBLES, self._address(line.slot, line.operands))
         if line.name in ("number", "table"):
-            place = line.slot if line.name == "number" else self._entry(self._column_of[line.slot])
-            return self._function.load(_NUMBER, self._constants.at(place, "double")).wide()
+            return self._constant(line)
         if line.name in _LOGIC:
             return _LOGIC[line.name](*map(self.flag, line.operands))
         if line.name == "where":
@@ -129,7 +139,7 @@ class _Writer:
 
     def _only_where(self, is_needed: Value, k: int) -> Value:
         """A costly term is skipped when no lane needs it, as a tail probability is where nothing is censored."""
-        if not self.may_skip or not self._is_costly(k, set()):
+        if not self._may_skip or not self._is_costly(k, set()):
             return self.number(k)
         found, known = Variable(self._function.constant(DOUBLES, 0)), dict(self._values)
         with self._function.only_if(is_needed):
@@ -144,8 +154,21 @@ class _Writer:
         line = self._formula[k]
         return line.name not in _CHEAP or any(self._is_costly(operand, seen) for operand in line.operands)
 
+
+class _FromTable(ItemWriter):
+    """The row is read as the function runs."""
+
+    def __init__(self, function: Function, formula: Formula, item: Value) -> None:
+        super().__init__(function, formula)
+        self._scratch, table, _, self._constants = function.parameters
+        self._row = table.at(item * self._columns, "i32")
+
     def _entry(self, column: int) -> Value:
-        return self._function.load(I32, self.row.at(column, "i32"))
+        return self._function.load(I32, self._row.at(column, "i32"))
+
+    def _constant(self, line: Instruction) -> Value:
+        place = line.slot if line.name == "number" else self._entry(self._column_of[line.slot])
+        return self._function.load(_NUMBER, self._constants.at(place, "double")).wide()
 
     def _address(self, slot: int, offset: tuple[int, ...]) -> Value:
         address, target = cell_at(self._scratch, self._entry(slot)), self._function.module.target

@@ -33,6 +33,7 @@ class Plan:
     Attributes:
         calls: Those that run once for each data set, as many as ``setup_calls``, and then those for each draw.
         table: All index tables.
+        inputs: How many cells the fixed inputs have, and how many the others.
         outputs: Where in ``table`` the cells of all outputs are listed, and how many they are.
     """
 
@@ -46,6 +47,7 @@ class Plan:
         self._allocate(routine.buffers)
         setup, each_draw = (self._stage(routine, is_varying) for is_varying in (False, True))
         self.setup_calls, self.calls = len(setup), np.concatenate([setup, each_draw])
+        self.inputs = tuple(sum(x.size for x in xs.values()) for xs in (routine.fixed_inputs, routine.inputs))
         outputs = self._flat(routine.outputs.values())
         self.outputs = (self._add_table(outputs), len(outputs))
         self.table = np.concatenate(self._tables)
