@@ -6,6 +6,7 @@ import math
 import os
 import shutil
 import subprocess
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -76,11 +77,16 @@ class Chain:
 
 
 class Sampler:
-    """Runs an executable from the ``start``, with its files in ``scratch``. ``launches`` counts its processes."""
+    """Runs an executable from the ``start``, with its files in ``scratch``.
+
+    Attributes:
+        launches: The processes that it has started.
+        own_seconds: What Python has spent on starting them, writing their inputs and parsing their draws.
+    """
 
     def __init__(self, executable: Path, scratch: Path, latents: Sequence[str], start: Mapping[str, Any]) -> None:
         self._executable, self._scratch, self._latents, self._start = executable, scratch, latents, start
-        self.launches = 0
+        self.launches, self.own_seconds = 0, 0.0
 
     def chain(self, row: Arrays, seed: int, tuning: Tuning, ess: int) -> Chain:
         """A chain that falls short of ``ess`` goes on from its last draw, with the metric that it had adapted."""
@@ -101,16 +107,18 @@ class Sampler:
         self._execute("sample num_warmup=1 num_samples=0 adapt save_metric=1", seed=0)
         return len(self._adapted()[0])
 
-    def launch_seconds(self, tuning: Tuning, repeats: int = 30) -> float:
-        """The cost of a process that draws nothing, on the latest data set."""
+    def launch_seconds(self, tuning: Tuning, repeats: int = 100) -> float:
+        """The CPU time of a process that draws nothing, on the latest data set."""
         self._write("init", self._start)
+        started = time.process_time()
         with common.timed() as clock:
             for _ in range(repeats):
                 self._launch(0, Tuning(0, 0, tuning.inverse_metric))
-        return clock.cpu_seconds / repeats
+        return (clock.cpu_seconds - (time.process_time() - started)) / repeats
 
     def _run(self, seed: int, tuning: Tuning, start: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
         """The latents' draws, and the last values of all variables."""
+        started = time.process_time()
         self._write("init", start)
         self._launch(seed, tuning)
         header, _, body = (self._scratch / "draws.csv").read_text().partition("\nlp__")[2].partition("\n")
@@ -120,6 +128,7 @@ class Sampler:
             name: values[-1, stems == name].tolist() if name not in headings else values[-1, stems == name].item()
             for name in set(stems.tolist())
         }
+        self.own_seconds += time.process_time() - started
         return np.concatenate([values[:, stems == name] for name in self._latents], 1), last
 
     def _launch(self, seed: int, tuning: Tuning) -> None:

@@ -16,7 +16,7 @@ from benchmarks.peers.speed.cases import ESS, Study
 from benchmarks.peers.speed.cmdstan import Sampler, Tuning, build
 from benchmarks.peers.speed.nuts_table import Table, import_seconds
 
-_WARM_UPS = (100, 200)
+_WARM_UPS = (150, 300)
 _PILOT_ROWS, _BLOCK = 24, 16
 _PILOT_SHARE = 0.1  # of the study's time for NUTS, for each tuning that is tried
 
@@ -60,7 +60,7 @@ def _best_tuning(sampler: Sampler, rows: Sequence[Arrays], is_large: bool, secon
 
 
 def measure(study: Study, job: str) -> Record:
-    """Neither the pilot is charged, nor the starting of processes, which an interface in one process would spare."""
+    """The pilot is not charged. Nor is starting processes and parsing their files, which an interface could spare."""
     if "CMDSTAN" not in os.environ:
         return {"failure": "set CMDSTAN to the folder of CmdStan's makefile"}
     table, case = Table(study), study.case
@@ -74,12 +74,13 @@ def measure(study: Study, job: str) -> Record:
             chains = [sampler.chain(row, seed, tuning, ESS) for seed, row in enumerate(_rows(data), first_id)]
             return [(chain.draws, chain.ess) for chain in chains]
 
-        launch_seconds, earlier = sampler.launch_seconds(tuning), sampler.launches
+        launch_seconds = sampler.launch_seconds(tuning)
+        sampler.launches, sampler.own_seconds = 0, 0.0
         record = table.answer(job, sample, 1 if case.is_large else _BLOCK)
-    spared = launch_seconds * (sampler.launches - earlier)
+    spared = launch_seconds * sampler.launches + sampler.own_seconds
     return record | {
         "seconds": record["seconds"] - spared,
-        "launch_seconds": spared,
+        "spared_seconds": spared,
         "compile_seconds": compile_seconds,
         "start_up_seconds": import_seconds("pandas", "scipy.stats"),
         "form": f"{'dense' if tuning.inverse_metric.ndim == 2 else 'diagonal'}, {tuning.warm_up} warm-up steps",
