@@ -118,7 +118,7 @@ class Answers:
             if not len(flat):
                 continue
             places = self.shapes.places(name, shape, labels)
-            estimates = summarise(flat, weights).view(len(rows), *shape, -1)
+            estimates = summarise(flat, weights).reshape(len(rows), *shape, -1)
             self.estimates[name][np.ix_(rows, *places)] = estimates.cpu().numpy()
             undefined = rows[~estimates.flatten(1).isfinite().all(1).cpu().numpy()]
             self.explain(undefined, [f"{name} reads a blank, or is not finite for some draws"] * len(undefined))
@@ -129,7 +129,7 @@ class Answers:
     def refine(self, rows: Array, labels: Labels, name: str, values: Tensor, weights: Tensor) -> None:
         """Summarise one array again, from draws in which each element has its own weights, shaped like them."""
         shape, flat = values.shape[:-2], values.reshape(-1, *values.shape[-2:])
-        estimates = summarise(flat, weights.view_as(flat)).view(len(rows), *shape, -1)
+        estimates = summarise(flat, weights.view_as(flat)).reshape(len(rows), *shape, -1)
         self.estimates[name][np.ix_(rows, *self.shapes.places(name, shape, labels))] = estimates.cpu().numpy()
 
     def columns(self) -> dict[str, Array]:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from sccnf.backends.batching import select
+from sccnf.backends.native.reductions import moments
 from sccnf.backends.target import Target
 from sccnf.compiler.ir.density import Density
 from sccnf.compiler.ir.queries import Arrays
@@ -51,8 +52,9 @@ class Coverage:
         """``log_density`` is the proposal's, from some data sets' places and their points."""
         sets, order = len(target), landmarks.owner.argsort(stable=True)
         log_weights, values = torch.zeros_like(landmarks.log_prob), torch.zeros_like(landmarks.centre)
-        tables = landmarks.tables(sets, landmarks.log_mass, _MOST_LANDMARKS, 16 * target.nodes) if len(order) else ()
-        for chosen, table in tables:
+        for chosen, table in landmarks.tables(sets, landmarks.log_mass, _MOST_LANDMARKS, 16 * target.nodes):
+            if (table < 0).all():
+                continue
             points = select(landmarks.centre, table.clamp(min=0).flatten()).unflatten(1, table.shape)
             exists, places = table >= 0, table[table >= 0]
             log_weights[places] = landmarks.log_prob[places] - log_density(chosen, points)[exists]
@@ -70,9 +72,7 @@ class Coverage:
         # Laplace's masses may all be off by one factor, as in a funnel, so the smaller total is the safer.
         log_total = torch.minimum(weights.log_evidence, self.log_total[sets])
 
-        values = torch.where(weights.normalised > 0, in_own_units(self.target[sets], u), 0.0)
-        mean = (weights.normalised * values).sum(1)
-        variance = (weights.normalised * (values - mean[:, None]).square()).sum(1)
+        mean, variance, *_ = moments(in_own_units(self.target[sets], u), weights.normalised)
         squares = (select(self.values, places) - select(mean, owner)).square() / select(variance, owner)
         mass = (self.log_mass[places] - log_total[owner]).exp()
         relative = (self.log_weights[places] - weights.log_evidence[owner]).exp()

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from sccnf.backends.batching import select
+from sccnf.backends.native.reductions import mean_log1p, moments
 from sccnf.backends.target import Target
 
 HIGHEST_K_HAT = 0.7
-_NO_TAIL = (
-    2.0  # a Pareto distribution fitted to weights within this factor describes their bumps or rounding, not a tail
-)
+_NO_TAIL = 2.0  # a Pareto distribution fitted to weights within this factor describes their bumps, not a tail
 
 
 @dataclass(frozen=True)
@@ -64,13 +63,9 @@ def weigh(log_weights: Tensor, u: Tensor | None = None) -> Weights:
 def _moment_ess(weights: Tensor, u: Tensor) -> Tensor:
     """Heavy weights on outlying draws cost more than the weights alone show. This is the number of perfect
     draws that would give the worst node's mean as precisely, or twice the number for its variance."""
-    u = torch.where(weights > 0, u, 0.0)
-    squares = (u - (weights * u).sum(1, keepdim=True)).square_()
-    weighted = weights * squares
-    variance = weighted.sum(1, keepdim=True)
-    of_mean = variance[:, 0] / (weighted * weights).sum(1)
-    weighted = (squares - variance).square_().mul_(weights)
-    return torch.minimum(of_mean, 2 * weighted.sum(1) / (weighted * weights).sum(1)).amin(0).nan_to_num(0)
+    found = moments(u, weights)
+    of_mean, of_variance = found.variance / found.error_of_mean, found.variance_of_squares / found.error_of_variance
+    return torch.minimum(of_mean, 2 * of_variance).amin(0).nan_to_num(0)
 
 
 def _fit_pareto(excess: Tensor) -> tuple[Tensor, Tensor]:
@@ -79,7 +74,7 @@ def _fit_pareto(excess: Tensor) -> tuple[Tensor, Tensor]:
     points = 30 + int(math.sqrt(count))
     grid = 1 - (points / (torch.arange(points, dtype=excess.dtype, device=excess.device) + 0.5)).sqrt()
     rates = grid[:, None] / (3 * excess[int(count / 4 + 0.5) - 1]) + 1 / excess[-1]
-    shapes = torch.log1p(-rates[:, None] * excess).mean(1)
+    shapes = mean_log1p(-rates, excess)
     rate = (rates * (count * ((-rates / shapes).log() - shapes - 1)).softmax(0)).sum(0)
     shape = torch.log1p(-rate * excess).mean(0)
     return (count * shape + 5) / (count + 10), -shape / rate  # a weak prior pulls the shape towards 1/2

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from sccnf.backends.batching import most_gpu_blocks
 from sccnf.backends.native import cuda, jit
-from sccnf.backends.native.emit import I32, I64, POINTER, Function, Module, Operand, Type, Value, where
+from sccnf.backends.native.emit import I32, I64, POINTER, Function, Module, Operand, Type, Value, Variable, where
 from sccnf.backends.native.targets import CUDA, Target, host
 
 _KINDS = {torch.float32: "float", torch.float64: "double", torch.int64: "i64"}
@@ -106,6 +106,19 @@ class Point:
         return self.function.call(
             _strided_load(self.function.module, kind), kind, [address, stride, self._lanes_in_use]
         )
+
+    def load_often(self, name: str, *index: Operand) -> Value:
+        """``load`` for an inner loop: more code, but no call where the lanes lie side by side."""
+        if self.function.module.target.is_gpu:
+            return self.load(name, *index)
+        kind, address, stride = self._locate(name, index)
+        is_plain = stride.equals(1) & self._lanes_in_use.equals(self.function.module.target.lanes)
+        found = Variable(self.function.constant(kind, 0))
+        with self.function.only_if(is_plain):
+            found.set(self.function.load(kind, address))
+        with self.function.only_if(~is_plain):
+            found.set(self.load(name, *index))
+        return found.get()
 
     def store(self, value: Value, name: str, *index: Operand) -> None:
         kind, address, stride = self._locate(name, index)
