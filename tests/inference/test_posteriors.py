@@ -45,7 +45,7 @@ def tree_posterior(y):
     )
 
 
-@pytest.mark.parametrize("settings", [{}, {"start": "least-squares"}], ids=["anchor", "least-squares"])
+@pytest.mark.parametrize("settings", [{}, {"start": "least-squares"}], ids=["laplace", "least-squares"])
 @pytest.mark.parametrize("flow", ["staged", "ffjord"])
 def test_gaussian_tree_matches_its_closed_form(flow, settings):
     model = sccnf.compile(EXAMPLES / "gaussian_tree.ppl")
