@@ -36,7 +36,9 @@ def free_sizes(compilation: Compilation, program: Program) -> list[str]:
 
 def resize(compilation: Compilation, program: Program, changes: Mapping[str, int]) -> Program | None:
     """The program with some sizes changed, upwards if that compiles and otherwise downwards."""
-    for sign in (1, -1) if changes else ():
+    if not changes:
+        return None
+    for sign in (1, -1):
         sizes = tuple((size, max(0, value + sign * changes.get(size, 0))) for size, value in program.sizes.items())
         try:
             return compilation.check(ShapeSignature(sizes))

@@ -1,7 +1,7 @@
-"""Signatures of the functions that have a kernel in the runtime.
+"""Signatures of the functions that the back ends compute.
 
 Each has the NumPy or SciPy function that defines it. That folds constants here and is the truth that
-the kernel is tested against. The ``pattern`` says which elements of the operands an output reads.
+each back end is tested against. The ``pattern`` says which elements of the operands an output reads.
 """
 
 from collections.abc import Callable

@@ -108,9 +108,9 @@ class Binder(Signatures):
         program, count = instance.program, len(block.rows)
         check_shapes({name: x.shape[1:] for name, x in block.arrays.items()}, instance)
         for name, value in {**program.constants, **{k: np.array(x) for k, x in program.sizes.items()}}.items():
-            for k, *index in (
-                np.argwhere(~np.isclose(block.arrays[name], value, ROUNDING, 0)) if name in block.arrays else ()
-            ):
+            if name not in block.arrays:
+                continue
+            for k, *index in np.argwhere(~np.isclose(block.arrays[name], value, ROUNDING, 0)):
                 given, expected = block.arrays[name][(k, *index)], value[tuple(index)]
                 reason = f"{element_name(name, tuple(index))} is {given:g} in the data, but {expected:g} in the model"
                 faults.setdefault(int(block.rows[k]), reason)

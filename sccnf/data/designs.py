@@ -97,7 +97,9 @@ class Designs:
     def _count(self, failures: dict[Site, Tensor], is_finite: Tensor) -> None:
         self.simulated += len(is_finite)
         unexplained = ~is_finite
-        for site, failed in failures.items() if unexplained.any() else ():
+        if not unexplained.any():
+            return
+        for site, failed in failures.items():
             self.failures[f"{site.span}: `{site.span.text}`"] += int((failed & unexplained).sum())
             unexplained = unexplained & ~failed
 

@@ -62,7 +62,7 @@ class PyroGuide(Exported):
         return values
 
     def _context(self, group: Group) -> Context:
-        """Pyro may call once for each draw, and the anchor is the costly part."""
+        """Pyro may call once for each draw, and the Laplace start is the costly part."""
         if not group.is_observed:
             raise SccnfError("a guide needs the data set's observations")
         key = (group.signature, group.data.cpu().numpy().tobytes())

@@ -76,7 +76,8 @@ def array_sites(instance: Instance) -> list[ArraySite]:
                 is_shared = role == "observed" and "latent" in instance.program.roles[variable.name]
                 bounds = [end for site in sites if site.distribution for end in site.distribution.bounds()]
                 fixed = tuple(end for end in bounds if moving.isdisjoint(x.variable for x in reads(end)))
-                name, upstream = variable.name + ".observed" * is_shared, frozenset(nx.ancestors(graph, variable))
+                name = f"{variable.name}.observed" if is_shared else variable.name
+                upstream = frozenset(nx.ancestors(graph, variable))
                 found.append(ArraySite(name, variable, sites, upstream, fixed))
     return found
 

@@ -131,7 +131,8 @@ def _conditionals(density: Density, given: Arrays) -> Arrays:
             fn.at_offset(by_row[None], in_range[labelling.rows[site]]).add(terms.reshape(-1))
             terms = by_row
         terms = fn.total([terms]) if len(scopes) == 1 else terms
-        sums[: 1 + site.is_data][:, scopes].add(terms.reshape(-1, 1))
+        kinds = sums if site.is_data else sums[:1]  # the second kind is the likelihood alone
+        kinds[:, scopes].add(terms.reshape(-1, 1))
     places = _places_within(colours)
     chosen = zeros((2, places.max() + 1))
     chosen[:, places].add(fn.where(is_scanned, impossible_if_undefined(sums[:, :nodes]), 0))

@@ -28,6 +28,8 @@ def add_predictive(answers: Answers, target: Target, group: Group) -> None:
     """Blank observations are predicted too. A recursion reads its own predictions, not the data."""
     instance = target.instance
     answered = np.flatnonzero(np.isin(answers.text["verdict"][group.rows], ["ok", "unchecked"]))
+    if not len(answered):
+        return
     draws, variables, device = answers.kept_draws, instance.program.variables, group.data.device
     most = sets_at_once(4 * draws * sum(variable.size for variable in variables.values()), device)
     names = {site.name for site in instance.sites if site.role == "latent"}
@@ -35,7 +37,7 @@ def add_predictive(answers: Answers, target: Target, group: Group) -> None:
     def index(rows: Array, name: str) -> tuple[Array, ...]:
         return np.ix_(rows, np.arange(draws), *answers.shapes.places(name, variables[name].shape, group.labels))
 
-    for part in slices(len(answered), most) if len(answered) else ():
+    for part in slices(len(answered), most):
         rows, data = group.rows[answered[part]], group.data[:, answered[part]]
         latents = {x: torch.tensor(answers.draws[x][index(rows, x)], device=device).flatten(0, 1) for x in names}
         seeds = target[torch.as_tensor(answered[part], device=device)].fork("predictive").uniforms(1, draws)[0]

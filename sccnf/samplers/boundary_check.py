@@ -34,7 +34,9 @@ def cut_short(target: Target, u: Tensor) -> list[str]:
                 f"line {site.span.line} is undefined or overflows for plausible values of the latents: "
                 "bound them with Truncated, or compute it more stably"
             )
-    for node, column in (u.std(1) < _FINEST_SPREAD * u.abs().amax(1)).nonzero().tolist() if len(u) else ():
+    if not target.nodes:
+        return reasons
+    for node, column in (u.std(1) < _FINEST_SPREAD * u.abs().amax(1)).nonzero().tolist():
         name = instance.graph.latents.name(int(instance.mask.latents[node]))
         reasons[column] = f"the posterior of {name} is narrower than float64 can resolve: check the data's units"
     return reasons

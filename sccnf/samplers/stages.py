@@ -51,11 +51,10 @@ def answer(target: Target, flow: Flow | None, settings: Settings) -> Iterator[Ou
         return
 
     is_split = len(blocks.independent_blocks(target.instance)) > 1
-    hints = (
-        []
-        if flow is None
-        else [flow.from_noise(target.keys.new_zeros(flow.dimensions, 1, len(target)))[0][: target.nodes]]
-    )
+    hints = []
+    if flow is not None:
+        centre, _ = flow.from_noise(target.keys.new_zeros(flow.dimensions, 1, len(target)))
+        hints.append(centre[: target.nodes])
     found = survey(target.fork("search"), hints, settings.rounds[:1] if is_split else settings.rounds)
     rest = (~found.is_unfinished).nonzero()[:, 0] if is_split else target.everyone()
     if flow is not None and settings.flow_budget:

@@ -115,7 +115,7 @@ def test_a_small_second_mode(start):
 
 
 def test_a_mode_that_the_flow_lacks_is_found_in_every_row():
-    # The untrained anchor sits on the main mode alone, and its weights look perfect.
+    # The untrained guide sits on the main mode alone, and its weights look perfect.
     result = infer(SQUARED, {"y": np.full(100, 4.0)}, ess=1000, steps=0, start="anchor")
     assert (result.summary["verdict"] == "ok").all()
     assert (result.summary["theta.sd"] > 0.35).all()  # 0.536, give or take 0.044; without the mode, 0.05

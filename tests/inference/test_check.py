@@ -39,7 +39,7 @@ def alarms(report):
 
 @pytest.fixture(scope="module")
 def exact():
-    """The anchor of a Gaussian model is its posterior."""
+    """The Laplace approximation of a Gaussian model is its posterior."""
     return trained(NORMAL)
 
 
