@@ -11,6 +11,7 @@ from sccnf.compiler.ir.arrays import Array, Operand, apply, lift
 from sccnf.compiler.ir.repeat import repeat
 
 _GAUSSIAN_VARIANCE = 1e9  # from here a count is Gaussian to five digits, and its log density has few left
+_COUNTERS_FOR_A_CALL = 2**32  # so that an element's number does not depend on the sizes of earlier arrays
 _LARGEST_COUNT = 2.0**53  # beyond it, float64 cannot tell whole numbers apart
 
 
@@ -23,7 +24,7 @@ class Random:
     def uniform(self, shape: Shape) -> Array:
         """Strictly between 0 and 1."""
         counters = self._used + np.arange(math.prod(shape), dtype=float).reshape(shape)
-        self._used += counters.size
+        self._used += _COUNTERS_FOR_A_CALL
         return apply("uniform", self._seed, counters)
 
     def normal(self, shape: Shape) -> Array:

@@ -1,8 +1,10 @@
 """Answering one shard of a table."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +13,9 @@ from torch import Tensor
 from sccnf.backends.batching import select, sets_at_once, slices
 from sccnf.backends.instance import Instance
 from sccnf.backends.target import Target, keys_of
+from sccnf.compiler.frontend.program import ShapeSignature
 from sccnf.data.binding import DataSets, Group
+from sccnf.data.capacities import Capacities
 from sccnf.devices import check_seed
 from sccnf.errors import SccnfError
 from sccnf.files.table import Array
@@ -57,6 +61,13 @@ class Request:
         return self.ess * self.keep_draws
 
 
+class _Pair(NamedTuple):
+    """The same data sets at their own sizes, and at their capacity."""
+
+    own: Group
+    wide: Group
+
+
 @dataclass(frozen=True)
 class _Batch:
     """Data sets that are sampled together, with their rows in the table and a group for each of the instances."""
@@ -74,10 +85,21 @@ class _Batch:
 
 
 class Answerer:
-    """``settings`` are for tests and benchmarks, which may switch stages off."""
+    """Data sets of nearby sizes among the table's ``signatures`` share a density.
 
-    def __init__(self, trained: Trained, shapes: Shapes, request: Request, settings: Settings | None = None) -> None:
+    ``settings`` are for tests and benchmarks, which may switch stages off.
+    """
+
+    def __init__(
+        self,
+        trained: Trained,
+        shapes: Shapes,
+        request: Request,
+        settings: Settings | None = None,
+        signatures: Iterable[ShapeSignature] = (),
+    ) -> None:
         self.trained, self.shapes, self.request = trained, shapes, request
+        self._capacities = Capacities(trained.posterior.runtime, signatures)
         self._settings = replace(settings or Settings(), ess=request.ess)
         self._is_raw = request.raw or not trained.posterior.runtime.example.has_density
 
@@ -86,14 +108,17 @@ class Answerer:
         """Answer every data set. ``advance`` is told how many more are done."""
         request, runtime = self.request, self.trained.posterior.runtime
         answers = Answers.blank(self.shapes, table, request.kept_draws, request.predictive)
-        for group in table.groups:
+        pairs = [_Pair(group, self._capacities.widened(group)) for group in table.groups]
+        for group, wide in pairs:
             answers.note(group.rows, reason=_outside_training(group, self.trained.sizes))
-            unobserved = group.rows[_observes_nothing(runtime.at(group.signature), group.data).cpu().numpy()]
+            unobserved = group.rows[_observes_nothing(runtime.at(wide.signature), wide.data).cpu().numpy()]
             answers.explain(unobserved, [_ONLY_THE_PRIOR] * len(unobserved))
         advance(len(table.faults))
 
-        for groups in self._sampled_together(table.groups):
-            batch, flow = self._batch(table, groups), self._flow(groups)
+        for together in self._sampled_together(pairs):
+            groups = _joined_runs([pair.wide for pair in together])
+            batch = self._batch(table, groups)
+            flow = self._flow(groups if self.trained.posterior.ignores_blank_rows else [pair.own for pair in together])
             if self._is_raw:
                 for sets in batch.target.everyone().split(batch_size(batch.target, request.ess)):
                     _record_raw(answers, batch, sets, flow, request.ess)
@@ -110,21 +135,22 @@ class Answerer:
                     add_predictive(answers, self._batch(table, [group]).target, group)
         return answers
 
-    def _sampled_together(self, groups: Sequence[Group]) -> Iterator[list[Group]]:
+    def _sampled_together(self, pairs: Sequence[_Pair]) -> Iterator[list[_Pair]]:
         """Parts of groups that have the same latents and the same graph between them, as many as fit in memory."""
-        by_graph = defaultdict[Hashable, list[tuple[Group, int]]](list)
-        for group in groups:
-            indices = self.trained.posterior.indices(group.signature)
+        by_graph = defaultdict[Hashable, list[tuple[_Pair, int]]](list)
+        for pair in sorted(pairs, key=lambda pair: pair.wide.signature.sizes):
+            indices = self.trained.posterior.indices(pair.wide.signature)
             held = 64 * len(indices) + 2 * len(indices.instance.graph.data)
-            by_graph[_latent_graph(indices)].append((group, sets_at_once(held, group.data.device)))
+            by_graph[_latent_graph(indices)].append((pair, sets_at_once(held, pair.wide.data.device)))
         for alike in by_graph.values():
-            most, waiting, count = min(most for _, most in alike), list[Group](), 0
-            for group, _ in alike:
-                for part in slices(len(group.rows), most):
+            most, waiting, count = min(most for _, most in alike), list[_Pair](), 0
+            for pair, _ in alike:
+                for part in slices(len(pair.own.rows), most):
                     if count + part.stop - part.start > most:
                         yield waiting
                         waiting, count = [], 0
-                    waiting.append(replace(group, rows=group.rows[part], data=group.data[:, part].contiguous()))
+                    parts = (replace(x, rows=x.rows[part], data=x.data[:, part].contiguous()) for x in pair)
+                    waiting.append(_Pair(*parts))
                     count += part.stop - part.start
             yield waiting
 
@@ -137,6 +163,15 @@ class Answerer:
         network = self.trained.posterior
         contexts = [network.condition(network.prepare(group.signature, group.data)) for group in groups]
         return ConditionedFlow.joined(network, contexts)
+
+
+def _joined_runs(groups: Sequence[Group]) -> list[Group]:
+    """Consecutive groups of one signature and the same labels as one, with the data sets in the same order."""
+    runs = [list(run) for _, run in groupby(groups, lambda group: (group.signature, group.labels))]
+    return [
+        replace(run[0], rows=np.concatenate([x.rows for x in run]), data=torch.cat([x.data for x in run], 1))
+        for run in runs
+    ]
 
 
 def _latent_graph(indices: GraphIndices) -> Hashable:

@@ -28,8 +28,8 @@ class Limits:
     shard_sets: int = SETS_READ_AT_ONCE
     shard_work: int = 2**19
     shard_draws: int = 2**24
-    fewest_shards: int = 8
-    least_work: int = 2**14
+    fewest_shards: int = 4
+    least_work: int = 2**16
     fewest_sets: int = 16
     gpu_factor: int = 16
     most_threads: int = 64

@@ -32,6 +32,7 @@ class Shards:
     Attributes:
         counts: The number of data sets in each shard.
         valid: The number of data sets, in all shards, that could be bound to the model.
+        signatures: Those of the valid data sets.
         digest: A hash of the contents of all shards.
     """
 
@@ -45,6 +46,7 @@ class Shards:
         self._names: list[str] = []
         self.counts: list[int] = []
         self.valid = 0
+        self.signatures: set[ShapeSignature] = set()
         self.digest = ""
 
     def read(self, data: Data, columns: Headings | None, progress: bool) -> Shapes:
@@ -82,6 +84,7 @@ class Shards:
         self._store.put(name, entry)
         self._names.append(name)
         self.counts.append(len(shard.ids))
+        self.signatures.update(group.signature for group in shard.groups)
         self.valid += sum(len(group.rows) for group in shard.groups)
 
     def _shard_size(self, block: DataSets) -> int:

@@ -64,7 +64,8 @@ class Study:
                 shapes = shards.read(data, columns, self._progress)
                 self._check_shards_fit(shapes)
                 if shards.valid:
-                    job = Job(Answerer(guide(), shapes, self._request), shards, store, self._limits)
+                    answerer = Answerer(guide(), shapes, self._request, signatures=shards.signatures)
+                    job = Job(answerer, shards, store, self._limits)
                     names = job.finish(self._resume, self._progress)
                 else:
                     names = self._store_invalid(shapes)

@@ -47,6 +47,11 @@ class GuideNetwork(nn.Module):
         self.conditioning = self.flow.conditioning_layer(nodes, self.encoder.outputs)
         self.to(runtime.device)
 
+    @property
+    def ignores_blank_rows(self) -> bool:
+        """Whether a data set's flow stays the same if rows with blank observations are added."""
+        return all(pool.is_exchangeable and pool.values for pool in self.layout.pools.values())
+
     def indices(self, signature: ShapeSignature) -> GraphIndices:
         instance = self.runtime.at(signature)
         return instance.once(self.layout, lambda: GraphIndices(instance, self.layout))
