@@ -7,9 +7,9 @@ from contextlib import contextmanager
 import torch
 
 from sccnf.errors import SccnfError
+from sccnf.launch import ALONE
 
 HOST = torch.device("cpu")  # for what Python reads, stores or sends
-ALONE = "SCCNF_ALONE"  # the environment variable that keeps the processes of `torchrun` independent
 
 
 def choose_device(name: str | torch.device) -> torch.device:

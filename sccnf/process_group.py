@@ -5,7 +5,6 @@ Every member must make the same calls in the same order.
 
 import atexit
 import json
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,8 +17,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sccnf.devices import ALONE, HOST
+from sccnf.devices import HOST
 from sccnf.errors import SccnfError
+from sccnf.launch import ALONE, is_launched
 
 _FIRST_WAIT = timedelta(minutes=5)
 _PATIENCE = timedelta(days=7)  # one member may finish its share long before another; a dead one shows at once
@@ -81,16 +81,6 @@ class ProcessGroup:
         for tensor in tensors:
             own = tensor.detach().clone(memory_format=torch.contiguous_format)
             tensor.copy_(self.sum(own if self.is_leader else own.zero_()))
-
-
-def is_launched() -> bool:
-    """Whether `torchrun` started this process to share a job."""
-    return dist.is_available() and dist.is_torchelastic_launched() and not os.environ.get(ALONE)
-
-
-def is_leader() -> bool:
-    """Whether this process has rank 0, found without waiting for the others."""
-    return not is_launched() or os.environ.get("RANK", "0") == "0"
 
 
 @cache

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from sccnf.process_group import is_leader
+from sccnf.launch import is_leader
 
 if TYPE_CHECKING:
     _Bar = tqdm[Any]

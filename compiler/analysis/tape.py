@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import networkx as nx
 import numpy as np
 
 from sccnf.compiler import limits
@@ -125,8 +124,10 @@ class _Recorder:
 
     def groups(self) -> list[list[int]]:
         """Statements that need each other form one group; groups come in an order that can run."""
-        if all(max(sources, default=-1) < number for number, sources in enumerate(self.sources)):
+        if all(max(sources, default=-1) <= number for number, sources in enumerate(self.sources)):
             return [[number] for number in range(len(self.sources))]
+        import networkx as nx  # slow to load, and few programs come this far
+
         graph: nx.DiGraph[int] = nx.DiGraph()
         graph.add_nodes_from(range(len(self.sources)))
         graph.add_edges_from((source, number) for number, found in enumerate(self.sources) for source in found)

@@ -61,7 +61,7 @@ class Interpreter:
     ) -> dict[Hashable, Tensor]:
         """The outputs, given the buffers that are ``known`` before one of the runs."""
         given = {**known, **{self.routine.inputs[key].buffer: x for key, x in inputs.items()}}
-        draws, sets = torch.broadcast_shapes(*(x.shape[1:] for x in given.values()))
+        draws, sets = np.broadcast_shapes(*(x.shape[1:] for x in given.values()))
         memory = _Memory(given, self.routine, draws, sets, self.device)
         self._execute(range(first_run, len(self._runs)), memory)
         found = {}
@@ -143,7 +143,7 @@ class Interpreter:
             results = [MATRIX_FUNCTIONS[block.name](*operands)]
             results[0] = results[0].expand(count, *results[0].shape[1:])
         else:  # every item, draw and data set becomes a point of its own
-            shape = (count, *torch.broadcast_shapes(*(x.shape[-2:] for x in operands)))
+            shape = (count, *np.broadcast_shapes(*(x.shape[-2:] for x in operands)))
             by_point = [x.unsqueeze(1).flatten(1, -3).movedim(1, 0).expand(-1, *shape).flatten(1) for x in operands]
             state = self._bodies[block].repeat(by_point[: len(block.results)], by_point[len(block.results) :])
             results = [x.view(len(x), *shape).movedim(0, 1) for x in state]

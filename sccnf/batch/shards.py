@@ -53,7 +53,7 @@ class Shards:
         """Bind the table to the model, store its shards, and return the shapes that its results need."""
 
         def groups() -> Iterator[Group]:
-            with progress_bar("reading", progress, unit=" data sets", delay=2) as bar:
+            with progress_bar("reading", progress, unit=" data sets", delay=1) as bar:
                 for block in self._binder.pieces(data, self._limits.shard_sets * self._factor, columns=columns):
                     for part in slices(len(block.ids), self._shard_size(block)):
                         self._keep(take(block, np.arange(part.start, part.stop)))

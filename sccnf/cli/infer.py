@@ -20,8 +20,10 @@ from sccnf.cli.options import (
     whole_number,
 )
 from sccnf.errors import SccnfError
+from sccnf.launch import is_leader
 
 if TYPE_CHECKING:
+    from sccnf.api import Guide, Model
     from sccnf.results.display import Tally
     from sccnf.results.result import Result
 
@@ -64,13 +66,13 @@ def run(options: argparse.Namespace) -> None:
     check_outputs([options.output, options.draws, options.save], inputs_of(options))
     check_format(options.output, "the summary")
     check_draws_format(options.draws)
+    subject = _model_or_guide(options)
 
     from sccnf.files.locks import claimed
-    from sccnf.process_group import is_leader
     from sccnf.results.store import CheckpointStore
 
     with claimed(options.output), claimed(options.draws), _checkpoint(options) as folder:
-        result = _infer(options, folder)
+        result = _infer(subject, options, folder)
         if is_leader():
             _write(result, options)
         tally = result.tally
@@ -100,20 +102,25 @@ def _checkpoint(options: argparse.Namespace) -> Iterator[Path]:
         raise KeyboardInterrupt if isinstance(error, KeyboardInterrupt) else error from None
 
 
-def _infer(options: argparse.Namespace, checkpoint: Path) -> "Result":
+def _model_or_guide(options: argparse.Namespace) -> "Model | Guide":
+    if Path(options.model).suffix.lower() != ".sccnf":
+        return model_of(options)
+    for name in _ONLY_FOR_MODELS:
+        if getattr(options, name) is not None:
+            options.parser.error(f"--{name} applies to a .ppl model: {options.model} is already trained")
+    return guide_of(options.model, options)
+
+
+def _infer(subject: "Model | Guide", options: argparse.Namespace, checkpoint: Path) -> "Result":
     import sccnf
 
     request = {name: getattr(options, name) for name in ("ess", "raw", "predictive", "resume")}
     request |= {"draws": bool(options.draws), "columns": columns_of(options), "checkpoint": checkpoint}
     if options.shard_size is not None:
         request["limits"] = sccnf.Limits(shard_sets=options.shard_size)
-    if Path(options.model).suffix.lower() != ".sccnf":
-        model = model_of(options)
-        return sccnf.infer(model, options.data, save=options.save, **request, **training_of(options))
-    for name in _ONLY_FOR_MODELS:
-        if getattr(options, name) is not None:
-            options.parser.error(f"--{name} applies to a .ppl model: {options.model} is already trained")
-    return guide_of(options.model, options).infer(options.data, seed=options.seed, progress=True, **request)
+    if isinstance(subject, sccnf.Model):
+        return sccnf.infer(subject, options.data, save=options.save, **request, **training_of(options))
+    return subject.infer(options.data, seed=options.seed, progress=True, **request)
 
 
 def _write(result: "Result", options: argparse.Namespace) -> None:

@@ -24,7 +24,7 @@ class _Version(argparse.Action):
 
 def run_and_exit() -> None:
     """Run the command line, and end the process with its status."""
-    # Torch's import makes a million lasting objects. Searching them for garbage would add a third to a short job.
+    # Imports and compiling make many lasting objects. Searching them for garbage would add a third to a short job.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     status = main()
     if status != 0 and any(x.name.startswith("sccnf") for x in threading.enumerate()):

@@ -1,9 +1,13 @@
 """Options of the commands that take a model."""
 
 import argparse
+import gc
 import json
+import sys
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+import sccnf
 from sccnf.cli.options import add_budget, whole_number
 from sccnf.errors import SccnfError
 
@@ -78,16 +82,15 @@ def compilation_of(options: argparse.Namespace) -> "Compilation":
 
 def model_of(options: argparse.Namespace) -> "Model":
     """The compiled model that the options name."""
-    from sccnf.compiler.frontend.program import ShapeSignature
-
-    compilation = compilation_of(options)
-    compilation.check(ShapeSignature())  # a wrong program should not have to wait for torch to load
     from sccnf.progress import stopwatch
 
     with stopwatch("compiling", shown=True):
-        from sccnf.api import Model
+        from sccnf.compiler.frontend.program import ShapeSignature
 
-        return Model(compilation)
+        compilation = compilation_of(options)
+        compilation.check(ShapeSignature())  # a wrong program should not have to wait for torch to load
+        _import_library()
+        return sccnf.Model(compilation)
 
 
 def guide_of(path: str, options: argparse.Namespace) -> "Guide":
@@ -95,10 +98,9 @@ def guide_of(path: str, options: argparse.Namespace) -> "Guide":
     from sccnf.progress import stopwatch
 
     with stopwatch("loading", shown=True):
-        from sccnf.api import Guide, load
-
-        guide = load(path, device=options.device)
-    if not isinstance(guide, Guide):
+        _import_library()
+        guide = sccnf.load(path, device=options.device)
+    if not isinstance(guide, sccnf.Guide):
         raise SccnfError(f"{path} holds a field: use `sccnf field`")
     return guide
 
@@ -114,6 +116,16 @@ def inputs_of(options: argparse.Namespace) -> list[str | None]:
     from sccnf.files.paths import split_name
 
     return [options.model, getattr(options, "data", None), *(split_name(text)[1] for text in options.const or ())]
+
+
+def _import_library() -> None:
+    """Torch's import makes a million lasting objects, among which the garbage collector need never search."""
+    from sccnf.compiler.driver import without_collecting
+
+    if "sccnf.api" not in sys.modules:
+        with without_collecting():
+            import_module("sccnf.api")
+            gc.freeze()
 
 
 def _assignment(text: str) -> tuple[str, Any]:

@@ -5,6 +5,7 @@ import sys
 
 from sccnf.cli.model_options import add_model, add_training, inputs_of, model_of, training_of
 from sccnf.cli.options import Commands, add_columns, add_command, add_seed_and_device, columns_of, saved_file
+from sccnf.launch import is_leader
 
 
 def register(commands: Commands) -> None:
@@ -25,7 +26,6 @@ def run(options: argparse.Namespace) -> None:
     check_outputs([options.output], inputs_of(options))
     model, table = model_of(options), {"data": options.data, "columns": columns_of(options)}
     guide = sccnf.train(model, **table, output=options.output, resume=options.resume, **training_of(options))
-    from sccnf.process_group import is_leader
 
     if is_leader():
         print(f"wrote {options.output}: {str(guide).strip('<>').partition(': ')[2]}", file=sys.stderr)
