@@ -34,8 +34,8 @@ class GatedVelocity(nn.Module):
     def __init__(self, layers: nn.ModuleList, families: Families, slots: Tensor, is_triangular: bool) -> None:
         super().__init__()
         self.layers, self._slots, self._nodes = layers, slots, len(slots)
-        weights = [layer.get_parameter("weight")[families] for layer in layers]
-        self._biases = [layer.get_parameter("bias")[families][..., None] for layer in layers]
+        weights = [layer.get_parameter("weight")[families.of_nodes] for layer in layers]
+        self._biases = [layer.get_parameter("bias")[families.of_nodes][..., None] for layer in layers]
         self._own = [weight[..., : weight.shape[2] // slots.shape[1]] for weight in weights]
         self._fetches = len(slots) > _WORTH_FETCHING * slots.shape[1]
         self._weights = weights if self._fetches else [_in_full(weight, slots) for weight in weights]

@@ -7,14 +7,14 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from sccnf.backends.batching import sets_at_once
-from sccnf.cnf.masked import MaskedLayer, read, with_spare
+from sccnf.cnf.masked import Families, MaskedLayer, read, with_spare
 from sccnf.guide.indices import MESSAGE_HOPS, GraphIndices
 from sccnf.guide.pooling import pooled_sums, subtree_sums, sums_at
 from sccnf.guide.preparation import Preparation, Prepared
 
 _ROW_CHANNELS = 32
 _MESSAGE_CHANNELS = 16
-_ONLY = slice(0, 1)
+_ONLY = Families(slice(0, 1))
 
 
 class RowPool(nn.Module):

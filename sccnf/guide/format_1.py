@@ -38,6 +38,7 @@ _LAYOUT_2 = LayoutRules(
 )
 # The first layout took a small grid for a plate, and read an image in full.
 _LAYOUTS = {1: replace(_LAYOUT_2, small_grid=0, most_direct_slots=sys.maxsize), 2: _LAYOUT_2}
+_MODULES = {"drive": "conditioning", "preparation.anchored": "preparation.features"}  # then and now
 
 
 def upgraded(saved: Saved) -> Saved:
@@ -69,9 +70,9 @@ def resumed(settings: Settings) -> tuple[Settings, dict[str, Any]]:
 
 
 def renamed_weights(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The weights of a guide or of its training checkpoint, in which the conditioning layer was called `drive`."""
+    """The weights of a guide or of its training checkpoint, under their present names."""
     renamed = {}
     for name, tensor in weights.items():
-        layer, dot, rest = name.partition(".")
-        renamed[f"conditioning.{rest}" if layer == "drive" and dot else name] = tensor
+        module, dot, rest = name.rpartition(".")
+        renamed[_MODULES.get(module, module) + dot + rest] = tensor
     return renamed

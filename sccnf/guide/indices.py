@@ -1,4 +1,4 @@
-"""One signature's wiring, on the device."""
+"""Index tensors of the inverse graph for one shape signature: each node's parents, level, family and data."""
 
 from functools import cached_property
 
@@ -29,12 +29,16 @@ class GraphIndices:
         self._labelled = [self._nodes_by_label(origin) for origin in wiring.rows]
         self.single_reach = [self._single_reach(rows.nodes) for rows in wiring.rows.values()]
         self.all_families = self._families(slice(None))
-        self.levels = [(nodes, self._families(nodes)) for nodes in self.mask.levels]
         self.parents_by_level = [self.parents[nodes] for nodes in self.mask.levels]
         self.widest_level = max((nodes.stop - nodes.start for nodes in self.mask.levels), default=0)
 
     def __len__(self) -> int:
         return len(self.mask)
+
+    @cached_property
+    def levels(self) -> list[tuple[slice, Families]]:
+        """Consecutive nodes that read only earlier levels, with their families."""
+        return [(nodes, self._families(nodes)) for nodes in self.mask.levels]
 
     @cached_property
     def curvature(self) -> Curvature:
@@ -78,11 +82,7 @@ class GraphIndices:
         return self.instance.tensor(labelling.rows[sites[0]]), self.instance.tensor(nodes[labelling.twins[sites[0]]])
 
     def _families(self, nodes: slice) -> Families:
-        """A slice where possible, which takes weights without copying them."""
-        chosen = self._wiring.families[nodes]
-        if len(chosen) and (np.diff(chosen) == 1).all():
-            return slice(int(chosen[0]), int(chosen[-1]) + 1)
-        return self.families[nodes]
+        return Families.of(self._wiring.families[nodes].tolist(), self.instance.device)
 
     def _single_reach(self, nodes: Ints) -> Tensor | None:
         """If all rows go to one node, as is usual: marks on the path from it to the root, and on it alone."""

@@ -35,15 +35,16 @@ def contrastive_loss(log_q: Tensor, log_p: Tensor, log_proposal: Tensor, objecti
         target, moved = log_p - log_proposal, log_q - log_proposal
         # The baseline helps only as far as q and p overlap. And stale draws that q has since left must
         # not be pushed down further, or q runs away from them all.
-        shares, wanted, freshness = moved.softmax(0), target.softmax(0), moved[1:].exp().mean(0).clamp(max=1)
-        overlap = (shares * wanted).nan_to_num(0).sqrt().sum(0).mean() ** _OVERLAP_POWER
-        slope = (overlap * freshness * shares - wanted) / (1 - overlap / len(log_q))
+        q_weights, p_weights = moved.softmax(0), target.softmax(0)
+        freshness = moved[1:].exp().mean(0).clamp(max=1)
+        overlap = (q_weights * p_weights).nan_to_num(0).sqrt().sum(0).mean() ** _OVERLAP_POWER
+        slope = (overlap * freshness * q_weights - p_weights) / (1 - overlap / len(log_q))
         slope[0] /= ((log_q[1:].mean(0) - log_q[0]) / 20).clamp(min=1)
         if objective == "symmetric":
             # A draw with no density at all counts as merely very bad, so the loss stays finite.
-            shares, error = moved[1:].softmax(0), (log_q - log_p)[1:].nan_to_num(1e30, 1e30)
+            weights, error = moved[1:].softmax(0), (log_q - log_p)[1:].nan_to_num(1e30, 1e30)
             error = (error - error.amin(0)).clamp(max=_WORST_LOG_RATIO)
-            slope[1:] += freshness * shares * (error - (shares * error).sum(0)) * len(error) / (len(error) - 1)
+            slope[1:] += freshness * weights * (error - (weights * error).sum(0)) * len(error) / (len(error) - 1)
     return (slope.nan_to_num(0) * log_q).sum(0).mean()
 
 

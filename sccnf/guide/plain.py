@@ -4,11 +4,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from sccnf.cnf.masked import MaskedLayer
+from sccnf.cnf.masked import Families, MaskedLayer
 from sccnf.guide.indices import GraphIndices
 from sccnf.guide.preparation import Preparation, Prepared
 
-_ONLY = slice(0, 1)
+_ONLY = Families(slice(0, 1))
 
 
 class PlainEncoder(nn.Module):

@@ -107,7 +107,7 @@ class Preparation(nn.Module):
         self.row_features = [_row_features(pool) for pool in layout.pools.values()]
         self.latents, self.direct = Scaler(families), Scaler(len(layout.direct))
         self.rows = nn.ModuleList(Scaler(pool.values + pool.parents) for pool in layout.pools.values())
-        self.anchored = Scaler(families, self.node_features)  # of the Laplace features; files know it by this name
+        self.features = Scaler(families, self.node_features)  # of what the Laplace approximation says
         self.register_buffer("starting_points", torch.zeros(families, _STARTING_POINTS, dtype=torch.float64))
         linear_features = layout.width + layout.direct_slots.shape[1] + len(layout.pools)
         self.least_squares = LeastSquares(families, linear_features) if start == "least-squares" else None
@@ -165,12 +165,12 @@ class Preparation(nn.Module):
         if not data.shape[1]:
             return
         features = self._laplace_features(indices, data, self.laplace(indices, data))[1]
-        self.anchored.fit_families(features, indices.families)
+        self.features.fit_families(features, indices.families)
         if reads_table:
             # All features but the mode have no units, and may be all but exact functions of the inputs.
-            least_spread = torch.full_like(self.anchored.spread, _LEAST_FEATURE_SPREAD)
+            least_spread = torch.full_like(self.features.spread, _LEAST_FEATURE_SPREAD)
             least_spread[:, 0] = 0
-            self.anchored.coarsen(least_spread)
+            self.features.coarsen(least_spread)
 
     def _choose_starting_points(self, indices: GraphIndices) -> None:
         """The prior's median; the same with 0 where it is vague, as its median may be absurd; and some more."""
@@ -232,7 +232,7 @@ class Preparation(nn.Module):
             start = Gaussian(centre, centre[:, None], spread)
         elif self.has_laplace_start:
             start, features = self._laplace_features(indices, data, self.laplace(indices, data))
-            features = self.anchored(features, indices.families)
+            features = self.features(features, indices.families)
         elif self.least_squares is not None:
             offset, slopes, scale = self.least_squares(self._linear_features(indices, data), indices.families)
             slopes = slopes * spread[:, None] * with_spare(1 / spread)[indices.parents]

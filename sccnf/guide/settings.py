@@ -68,6 +68,11 @@ class Settings:
         return replace(self, network=network, depth=self.depth or (1 if network == "generated" else 2))
 
     @property
+    def kind(self) -> str:
+        """``ffjord``, or the ``network`` of a staged flow."""
+        return self.network if self.flow == "staged" else self.flow
+
+    @property
     def channels(self) -> int:
         """The ``width``, or the flow's default for it."""
         if self.width:

@@ -14,8 +14,8 @@ from sccnf.guide.network import GuideNetwork, log_normal
 from sccnf.guide.objective import backward_loss, contrastive_loss, forward_loss, trimmed_mean
 from sccnf.guide.preparation import Prepared
 
-_DRAWS = 3
-_SETS = {"staged": 128, "ffjord": 64}
+_FEWEST_POINTS, _MOST_POINTS = 4, 32  # of a data set in one step: its posterior draw, and draws from the guide
+_SETS = {"shared": 128, "generated": 64, "ffjord": 64}
 _MORE_ON_A_GPU = 8
 _STEPS_PER_BLOCK = 8
 _REUSE = 4
@@ -46,6 +46,8 @@ class GuideTask:
         self.objective = network.settings.objective if self.has_density else "forward"
         self.score_name = "symmetric KL" if self.has_density else "-log q"
         self.simulations = 0
+        self._sets = _SETS[network.settings.kind]
+        self._points = _points_for(network)
         self._reuse = 1
         if network.preparation.has_laplace_start:
             self._reuse *= _REUSE
@@ -99,7 +101,8 @@ class GuideTask:
 
     def _batch_sets(self, signature: ShapeSignature, points: int) -> int:
         indices = self.network.indices(signature)
-        sets = _SETS[self.network.settings.flow] * (1 + _DRAWS) // points
+        points = min(points, _FEWEST_POINTS)  # more are taken only where they cost little
+        sets = self._sets * _FEWEST_POINTS // points
         if self.network.runtime.device.type == "cuda":
             sets *= _MORE_ON_A_GPU
         rows = sum(map(len, indices.rows))
@@ -116,7 +119,7 @@ class GuideTask:
         count = 4 if len(designs.groups) > 1 or any(designs.ranges.values()) else 1
         for _ in range(count):
             signature, group = designs.choose()
-            sets = max(4, min(_HELD_OUT_SETS, 4 * self._batch_sets(signature, 1 + _DRAWS)) // count)
+            sets = max(4, min(_HELD_OUT_SETS, 4 * self._batch_sets(signature, self._points)) // count)
             held.append(_Held(simulated_examples(self.network, designs, signature, group, sets), 1 - _OWN_SHARE))
             if group is not None and group.is_observed and self.has_density:
                 held.append(_Held(own_examples(self.network, group, max(4, sets // 4)), _OWN_SHARE))
@@ -127,7 +130,7 @@ class GuideTask:
         is_early = (
             self.objective == "symmetric" and not self.network.preparation.has_laplace_start and done < _FORWARD_SHARE
         )
-        draws = _DRAWS
+        draws = self._points - 1
         if self.objective == "forward" or is_early:
             draws = 0
         elif self.objective == "backward":
@@ -135,8 +138,8 @@ class GuideTask:
         examples = self._next_examples(1 + draws)
         if not len(examples.prepared.indices):  # an empty plate has left nothing to learn
             return []
-        if draws == _DRAWS or examples.u is None:
-            block = contrast(self.network, examples, _DRAWS)
+        if draws > 1 or examples.u is None:
+            block = contrast(self.network, examples, self._points - 1)
             examples.u = block.refresh()
         else:
             block = Contrast(examples.prepared, examples.u, *torch.zeros_like(examples.u[:1]).expand(2, -1, -1))
@@ -148,7 +151,7 @@ class GuideTask:
         if designs.groups and all(x.is_observed for x in designs.groups) and points > 1 and torch.rand(()) < _OWN_SHARE:
             # These are kept for good, so that each one's draw has time to find its posterior.
             rows = sum(len(group.rows) for group in designs.groups)
-            if len(self._own) < min(_KEPT_BLOCKS, len(designs.groups) + rows // (_SETS["staged"] * _STEPS_PER_BLOCK)):
+            if len(self._own) < min(_KEPT_BLOCKS, len(designs.groups) + rows // (self._sets * _STEPS_PER_BLOCK)):
                 own = designs.choose_group()
                 sets = _STEPS_PER_BLOCK * self._batch_sets(own.signature, points)
                 self._own.append(own_examples(self.network, own, sets))
@@ -162,3 +165,16 @@ class GuideTask:
             self.simulations += sets
             return self._kept[-1]
         return self._kept[int(torch.randint(len(self._kept), ()))]
+
+
+def _points_for(network: GuideNetwork) -> int:
+    """At how many points of each data set a step compares q with p.
+
+    A generated network leaves nearly all the work to the encoder, which runs once for a data set. So more points lower
+    the gradient's noise almost for free, unless the model's density takes far more work than reading its data does.
+    """
+    if network.settings.network != "generated":
+        return _FEWEST_POINTS
+    instance = network.runtime.at(network.reference)
+    affordable = _FEWEST_POINTS * _MOST_POINTS * (len(instance.graph.data) + len(instance.mask)) // instance.work
+    return max(_FEWEST_POINTS, min(_MOST_POINTS, affordable))

@@ -26,7 +26,7 @@ from sccnf.training.checkpoint import Checkpoint
 from sccnf.training.loop import History, fit
 from sccnf.training.soap import Soap
 
-_RATE = {"staged": 8e-3, "ffjord": 2e-2}
+_RATE = {"shared": 8e-3, "generated": 1.2e-2, "ffjord": 2e-2}
 _MAX_GRADIENT_NORM = 5.0
 _PILOT_SETS, _PILOT_ELEMENTS = 4096, 4_000_000
 _PILOT_NOISE = 64_000_000  # values, which take about a second to draw
@@ -76,7 +76,7 @@ def train(
                 saving = Checkpoint(checkpoint, parts, identity, resume, from_format_1=format_1.renamed_weights)
             if schedule.seconds is not None:  # setting up is part of the budget
                 schedule.seconds = max(schedule.seconds / 2, schedule.seconds - (time.perf_counter() - started))
-            optimizer = Soap(network.parameters(), _RATE[settings.flow])
+            optimizer = Soap(network.parameters(), _RATE[network.settings.kind])
             history = fit(
                 task, optimizer, schedule, max_gradient_norm=_MAX_GRADIENT_NORM, progress=progress, checkpoint=saving
             )

@@ -18,12 +18,12 @@ class Gaussian:
     posterior may be any number of times narrower than its prior while the networks work in float32.
 
     Attributes:
-        centre, spread: Each node's marginal, which an anchor knows.
-        prior_share: In a hierarchy, the part of each node's precision that its prior gave at the anchor.
+        centre, spread: Each node's marginal, which a Laplace approximation knows.
+        prior_share: In a hierarchy, the part of each node's precision that its prior gave at the centre.
             The prior's scale moves with the parents, and the node is drawn in towards its prior's mean
             accordingly. That is the exact shape of a funnel, which a network would learn only slowly.
         prior_offsets, prior_slopes: Two more linear functions of the parents, along axis 1: that mean, and
-            the log of that scale relative to the anchor's.
+            the log of that scale relative to its value at the centre.
     """
 
     offset: Tensor

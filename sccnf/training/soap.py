@@ -9,7 +9,7 @@ from torch import Tensor
 _MOMENTUM, _DECAY, _BASIS_DECAY = 0.9, 0.99, 0.95
 _STEPS_BETWEEN_STATISTICS = 2
 _STEPS_BETWEEN_BASES = 20
-_LARGEST_SIDE, _MOST_MATRICES = 256, 64  # past these, rotating costs more than it gains
+_LARGEST_SIDE, _MOST_MATRICES = 96, 64  # past these, rotating costs more than it gains
 
 
 class Soap(torch.optim.Optimizer):

@@ -67,7 +67,8 @@ class StagedFlow:
 
     def gradient(self, u: Tensor, by_noise: Tensor, by_log_det: Tensor) -> Tensor:
         """A loss's derivative by a generated network's ``conditioning``, given those by the results of ``to_noise``."""
-        arguments = self._arguments(u, by_noise=by_noise, by_log_det=by_log_det)
+        # Lanes along the draws would each write a whole gradient, to be summed afterwards.
+        arguments = self._arguments(u, {"by_noise": by_noise, "by_log_det": by_log_det}, may_use_draws_as_lanes=False)
         found = self.conditioning.new_empty(*self.conditioning.shape[:2], *arguments.shape)
         grid.run(_Gradient(self.shape), replace(arguments, arrays={**arguments.arrays, "by_conditioning": found}))
         return found[:, :, 0] if found.shape[2] == 1 else found.sum(2)
@@ -82,26 +83,26 @@ class StagedFlow:
         points = self._points(u)
         v, log_det = u.new_empty(len(u), *points, dtype=torch.float32), u.new_empty(points, dtype=torch.float64)
         inputs = v.new_zeros(len(u) + 1, len(self.frames), *points)
-        grid.run(_Standardising(self.shape), self._arguments(u, moved=v, log_det=log_det, inputs=inputs))
+        grid.run(_Standardising(self.shape), self._arguments(u, {"moved": v, "log_det": log_det, "inputs": inputs}))
         return v, log_det, inputs
 
     def _move(self, x: Tensor, is_inverse: bool) -> tuple[Tensor, Tensor]:
         points = self._points(x)
         moved, log_det = x.new_empty(len(x), *points, dtype=torch.float64), x.new_empty(points, dtype=torch.float64)
-        grid.run(_Moving(self.shape, is_inverse), self._arguments(x, moved=moved, log_det=log_det))
+        grid.run(_Moving(self.shape, is_inverse), self._arguments(x, {"moved": moved, "log_det": log_det}))
         return moved, log_det
 
     def _points(self, x: Tensor) -> tuple[int, int]:
         return x.shape[1], max(x.shape[2], self.conditioning.shape[2])
 
-    def _arguments(self, x: Tensor, **by_draw: Tensor) -> Arguments:
+    def _arguments(self, x: Tensor, by_draw: Mapping[str, Tensor], may_use_draws_as_lanes: bool = True) -> Arguments:
         """The draws are split in two: some lie along the grid, and the kernel repeats each point for the others."""
         nodes, (draws, sets), slots = len(x), self._points(x), self.parents.shape[1]
         channels, shape = self.conditioning.shape[1], self.shape
         fits_weights = not self.weights or self.weights[0].shape[2] == slots * shape.frames
         if nodes != len(self.families) or channels != shape.conditioning(slots) or not fits_weights:
             raise ValueError(f"a tensor of shape {tuple(x.shape)} does not fit this flow, or the flow its network")
-        repeats = _repeats(nodes, draws, sets, x.device)
+        repeats = _repeats(nodes, draws, sets, x.device, may_use_draws_as_lanes)
         arrays = {"x": x.double(), **by_draw}
         arrays = {name: tensor.unflatten(-2, (repeats, draws // repeats)) for name, tensor in arrays.items()}
 
@@ -123,13 +124,14 @@ class StagedFlow:
         return Arguments((draws // repeats, sets), arrays, tables, sizes, scratch)
 
 
-def _repeats(nodes: int, draws: int, sets: int, device: torch.device) -> int:
+def _repeats(nodes: int, draws: int, sets: int, device: torch.device, may_use_draws_as_lanes: bool) -> int:
     """How many draws share one fetch of a node's parameters: many, as long as enough points are left for the lanes."""
     if device.type != "cpu":
         return 1
     lanes = grid.lanes(device)
     most = min(_MOST_REPEATS, _MOST_KEPT_LATENTS // nodes, draws)
-    if 8 * sets < 7 * lanes * -(-sets // lanes) and draws >= lanes:  # the data sets would leave many lanes empty
+    leaves_lanes_empty = 8 * sets < 7 * lanes * -(-sets // lanes)
+    if may_use_draws_as_lanes and leaves_lanes_empty and draws >= lanes:
         most = min(most, draws // lanes)
     return next((count for count in range(most, 1, -1) if draws % count == 0), 1)
 
