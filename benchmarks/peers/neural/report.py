@@ -18,7 +18,8 @@ def print_report(studies: Sequence[Study], tools: Sequence[str], times: Sequence
     """Print a row for each model and time, with a column for each tool."""
     print(
         f"Held-out -log q (the mean without {TRIMMED:.0%} at each end), and the median ESS of {DRAWS} importance "
-        "weights as a share of them, after equal CPU times on one core. In brackets are the seconds really spent.\n"
+        "weights as a share of them, after equal CPU times on one core. In brackets are the seconds really spent: "
+        "BayesFlow's compiling comes on top of its time, and sccnf's is part of it.\n"
     )
     print_row("model", "CPU seconds", *tools, is_header=True)
     for study in studies:

@@ -14,7 +14,7 @@ from benchmarks.peers.jobs import Record
 from benchmarks.peers.neural import peer
 from benchmarks.peers.neural.study import Study
 
-_NSF_SIMULATIONS, _FMPE_SIMULATIONS = 500, 1500  # for each second of training, so that it has some tens of epochs
+_NSF_SIMULATIONS, _FMPE_SIMULATIONS = 500, 1500  # for each second of training, so that it has several epochs
 _ROW_EMBEDDING = 40
 _ODE_TOLERANCE, _ODE_BATCH = 1e-4, 500
 
