@@ -24,6 +24,7 @@ class Case:
         latents: Those that NUTS samples and summarises.
         design: Draws one data set's sizes, inputs and blanks, where ``common.designs`` has none.
         is_large: Whether there are too many latents for a dense mass matrix.
+        is_curved: Whether the posterior bends so much that NumPyro does better with a diagonal one.
     """
 
     model: str
@@ -31,6 +32,7 @@ class Case:
     rows: int
     design: Callable[[np.random.Generator], Arrays] | None = None
     is_large: bool = False
+    is_curved: bool = False
 
     def simulate(self, count: int, seed: int) -> Arrays:
         model = common.example(self.model)
@@ -69,7 +71,7 @@ CASES = {
     "q_learning": Case("recursions/q_learning", ("A", "tau"), 1000, _trials),
     "change_point": Case("recursions/change_point", ("a", "b"), 1000),
     "sir": Case("sbibm/sir", ("theta",), 1000),
-    "circuit": Case("circuit", ("z0", "z1", "z2", "z3", "z4", "z5"), 1000),
+    "circuit": Case("circuit", ("z0", "z1", "z2", "z3", "z4", "z5"), 1000, is_curved=True),
     "slcp": Case("sbibm/slcp", ("theta",), 1000),
     "stochastic_volatility": Case("large/stochastic_volatility", ("mu", "phi", "sigma", "h"), 200, is_large=True),
     "varying_intercepts": Case("large/varying_intercepts", ("mu", "tau", "slope", "a"), 200, is_large=True),

@@ -122,7 +122,8 @@ def print_report(studies: Sequence[Study], jobs: Sequence[str]) -> None:
     )
     _table(
         "Each NUTS. `apart` is the median distance of its posterior means from sccnf's in Monte Carlo errors, about "
-        f"0.67 or less if they agree, and the share past {_FAR}.",
+        f"0.67 or less if they agree, and the share past {_FAR}. One chain stays in one of SLCP's four modes, "
+        "so two of its five latents differ.",
         [column for tool in NUTS for column in (f"{tool}, ms a row", f"ESS {ESS} on", "set-up, s", "apart")],
         _peers,
         studies,

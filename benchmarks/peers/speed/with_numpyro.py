@@ -38,7 +38,7 @@ def measure(study: Study, job: str) -> Record:
     os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_FUSED_LOOPS}"
     numpyro.enable_validation(False)
     table, case = Table(study), study.case
-    sampler = Sampler(nuts.for_sampling(study.name), case.latents, dense_mass=not case.is_large)
+    sampler = Sampler(nuts.for_sampling(study.name), case.latents, dense_mass=not (case.is_large or case.is_curved))
     record: Record = {"compile_seconds": _compile_seconds(sampler, nuts.masked(table.head(1)), is_vmapped=False)}
     is_vmapped, block = False, 1
     if not case.is_large:

@@ -39,16 +39,18 @@ def _pooled(sampler: Sampler, rows: Sequence[Arrays], first: Tuning, seconds: fl
         metric = (metric + metric.T) / 2
     else:
         metric = np.median(metrics, 0)
-    needed = np.median([len(chain.draws) * ESS / max(chain.ess, ESS) for chain in chains])
+    # The lower quartile, since a chain that is too short can go on, and one that is too long has wasted draws.
+    needed = np.quantile([len(chain.draws) * ESS / max(chain.ess, ESS) for chain in chains], 0.25)
     step_size = float(np.median([chain.adapted.step_size for chain in chains]))
     return Tuning(first.warm_up, 2 * int(needed / 2), metric, step_size), len(chains)
 
 
 def _best_tuning(sampler: Sampler, rows: Sequence[Arrays], is_large: bool, seconds: float) -> Tuning:
-    """Every candidate starts from the metric of the pilot's chains, and is timed on the same rows."""
-    unit = np.ones(sampler.dimensions(rows[0]))
-    pooled, count = _pooled(sampler, rows, Tuning(max(_WARM_UPS), ESS, unit if is_large else np.diag(unit)), seconds)
-    metrics = [pooled.inverse_metric] if is_large else [pooled.inverse_metric, np.diag(pooled.inverse_metric)]
+    """A pilot for each shape of metric gives the candidates, which are then timed on the same rows."""
+    ones = np.ones(sampler.dimensions(rows[0]))
+    units = [ones] if is_large else [ones, np.diag(ones)]
+    pilots = [_pooled(sampler, rows, Tuning(max(_WARM_UPS), ESS, unit), seconds) for unit in units]
+    count = max(count for _, count in pilots)
 
     def cost(tuning: Tuning) -> float:
         with common.timed() as clock:
@@ -56,7 +58,7 @@ def _best_tuning(sampler: Sampler, rows: Sequence[Arrays], is_large: bool, secon
                 sampler.chain(row, seed, tuning, ESS)
         return clock.cpu_seconds
 
-    return min((replace(pooled, warm_up=n, inverse_metric=metric) for n in _WARM_UPS for metric in metrics), key=cost)
+    return min((replace(pooled, warm_up=n) for n in _WARM_UPS for pooled, _ in pilots), key=cost)
 
 
 def measure(study: Study, job: str) -> Record:
