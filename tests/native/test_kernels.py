@@ -1,6 +1,5 @@
 """Whole routines as native code: what is compiled, for which processors, and how points are laid out."""
 
-import ctypes
 import math
 import os
 import re
@@ -13,19 +12,19 @@ import pytest
 import torch
 
 from sccnf.backends.interpreter import Interpreter
-from sccnf.backends.native import driver, grid, jit
+from sccnf.backends.native import driver, jit
 from sccnf.backends.native.driver import whole_module
-from sccnf.backends.native.emit import Module
 from sccnf.backends.native.gpu import GpuCode
 from sccnf.backends.native.kernel import Kernel
 from sccnf.backends.native.plan import Plan
 from sccnf.backends.native.specialise import specialised_length, specialised_module
-from sccnf.backends.native.targets import ARM64, CUDA, X86_64, host
+from sccnf.backends.native.targets import ARM64, CUDA, X86_64
 from sccnf.compiler.ir import queries
 from sccnf.compiler.ir.routine import trace
 from sccnf.laplace import scoring
 from tests.ir.running import instance_of
 from tests.ir.test_labels import READ_WITH_THE_DATA
+from tests.native.stand_in import ThreadByThread
 
 CPU = torch.device("cpu")
 COUNTS = """size N in [5, 5]
@@ -126,25 +125,6 @@ def test_threads_share_a_kernel():
             torch.testing.assert_close(found, expected)
 
 
-class ThreadByThread:
-    """Runs a GPU's module on this machine, with the thread's place as three more arguments of its kernel."""
-
-    def __init__(self, module, name, device):
-        places = ("tid", "ctaid", "nctaid")
-        own = Module(host())
-        for key, text in module.definitions.items():
-            text = re.sub(r"call i32 @llvm\.nvvm\.read\.ptx\.sreg\.(\w+)\.x\(\)", r"add i32 %\1, 0", text)
-            first = "".join(f"i32 %{place}, " for place in places)
-            own.definitions[key] = text.replace(f"ptx_kernel void @{name}(", f"void @{name}({first}")
-        (self._address,) = jit.load(own, [name])
-
-    def launch(self, blocks, *arguments):
-        function = ctypes.CFUNCTYPE(None, *[ctypes.c_int32] * 3, *[ctypes.c_int64] * len(arguments))(self._address)
-        for block in reversed(range(blocks)):
-            for thread in range(CUDA.block):
-                function(thread, block, blocks, *arguments)
-
-
 @pytest.mark.parametrize(("draws", "sets"), [(1, 3), (4, 70), (6, 5)])
 @pytest.mark.parametrize(("model", "query"), KERNELS)
 def test_a_gpus_code_and_layout_give_torchs_results_when_run_thread_by_thread(model, query, draws, sets):
@@ -152,21 +132,6 @@ def test_a_gpus_code_and_layout_give_torchs_results_when_run_thread_by_thread(mo
     general, specialised = (Kernel(routine, CPU, GpuCode(ThreadByThread, x))(inputs, fixed) for x in (False, True))
     torch.testing.assert_close(general, expected, rtol=1e-4, atol=1e-4)
     torch.testing.assert_close(specialised, general, rtol=0, atol=0)
-
-
-class AddingWeights:
-    def write(self, point):
-        weights = point.fetch("weights", count=2, room=None)
-        point.store(point.load("x") + weights[0] * weights[1], "x")
-
-
-@pytest.mark.parametrize("shape", [(1, 1), (300, 1), (1, 300), (70, 3), (17, 29), (40, 16)])
-def test_a_gpus_threads_visit_each_point_of_a_grid_once(shape):
-    x, weights = torch.zeros(shape), torch.rand(2, 1, shape[1])
-    signature = grid.Arguments(shape, {"x": x, "weights": weights}).signature()
-    kernel = ThreadByThread(grid.write_kernel(AddingWeights(), signature, CUDA), "kernel", CPU)
-    kernel.launch(2, *shape, x.data_ptr(), *x.stride(), weights.data_ptr(), shape[1], 0, 1)
-    assert torch.equal(x, weights.prod(0).expand(shape))
 
 
 @pytest.mark.parametrize(("draws", "sets"), [(1, 3), (4, 70), (4096, 1), (2002, 300)])

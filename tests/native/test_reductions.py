@@ -26,10 +26,20 @@ def weighted(kind, elements, draws, sets):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("shape", [(1, 1, 1), (3, 200, 70), (50, 33, 2)])
 def test_moments_and_quantiles_match_numpy_whatever_the_weightless_draws_hold(kind, shape):
+    assert_match_numpy(kind, shape, "cpu")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("shape", [(1, 1, 1), (3, 200, 70), (50, 33, 2), (5, 70, 4001)])
+def test_moments_and_quantiles_match_numpy_on_a_gpu(gpu, kind, shape):
+    assert_match_numpy(kind, shape, gpu)
+
+
+def assert_match_numpy(kind, shape, device):
     x, w = weighted(kind, *shape)
-    values, weights = torch.tensor(np.where(w > 0, x, np.nan)), torch.tensor(w)
+    values, weights = torch.tensor(np.where(w > 0, x, np.nan), device=device), torch.tensor(w, device=device)
     expected = np.quantile(x, LEVELS, axis=1, weights=np.broadcast_to(w, x.shape), method="inverted_cdf")
-    np.testing.assert_array_equal(quantiles(values, weights, LEVELS), expected)
+    np.testing.assert_array_equal(quantiles(values, weights, LEVELS).cpu(), expected)
 
     offsets = x - expected[1][:, None]
     shift = (w * offsets).sum(1)
@@ -37,7 +47,7 @@ def test_moments_and_quantiles_match_numpy_whatever_the_weightless_draws_hold(ki
     excess = (squares - (w * squares).sum(1, keepdims=True)) ** 2
     sums = [(w**power * terms).sum(1) for terms in (squares, excess) for power in (1, 2)]
     for found, exact in zip(moments(values, weights), [expected[1] + shift, *sums], strict=True):
-        np.testing.assert_allclose(found, exact, rtol=1e-3 if kind == "far from 0" else 1e-9, atol=1e-90)
+        np.testing.assert_allclose(found.cpu(), exact, rtol=1e-3 if kind == "far from 0" else 1e-9, atol=1e-90)
 
 
 def test_quantiles_pass_infinities_and_keep_nan():

@@ -5,7 +5,8 @@ they lie, through their strides, and sizes are arguments, so one compiled kernel
 """
 
 import ctypes
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Protocol
@@ -16,12 +17,15 @@ from torch import Tensor
 from sccnf.backends.batching import most_gpu_blocks
 from sccnf.backends.native import cuda, jit
 from sccnf.backends.native.emit import I32, I64, POINTER, Function, Module, Operand, Type, Value, Variable, where
-from sccnf.backends.native.targets import CUDA, Target, host
+from sccnf.backends.native.targets import CUDA, WARP, Target, host
 
 _KINDS = {torch.float32: "float", torch.float64: "double", torch.int64: "i64"}
 # A GPU's threads go down strips of this many along the inner axis. That fills whole transactions of its memory, and
 # what does not vary along the outer axis stays in the cache.
 _STRIP = 8
+
+#: Doubles that a loop gathers, each with the function that joins two parts of it.
+Totals = Mapping[Variable, Callable[[Value, Value], Value]]
 
 
 class Program(Hashable, Protocol):
@@ -38,6 +42,7 @@ class Signature:
     tables: tuple[tuple[str, str], ...]
     sizes: tuple[str, ...]
     scratch: tuple[str, ...]
+    has_teams: bool = False
 
     def parameters(self) -> list[Type]:
         """The lengths of the outer axis and of the one along the lanes, then the fields above in their order."""
@@ -56,6 +61,7 @@ class Arguments:
         arrays: Tensors that end in those two axes. An axis of length 1 is repeated.
         tables: Tensors that are the same for all points, such as weights.
         scratch: How many numbers of each type a point keeps to itself.
+        has_teams: On a GPU each point is a warp, whose threads divide the work of ``Point.reducing``.
     """
 
     shape: tuple[int, int]
@@ -63,6 +69,7 @@ class Arguments:
     tables: Mapping[str, Tensor] = field(default_factory=dict)
     sizes: Mapping[str, int] = field(default_factory=dict)
     scratch: Mapping[torch.dtype, int] = field(default_factory=dict)
+    has_teams: bool = False
 
     def signature(self) -> Signature:
         return Signature(
@@ -70,6 +77,7 @@ class Arguments:
             tuple((name, _KINDS[table.dtype]) for name, table in self.tables.items()),
             tuple(self.sizes),
             tuple(_KINDS[dtype] for dtype in self.scratch),
+            self.has_teams,
         )
 
 
@@ -87,6 +95,7 @@ class Point:
             self._arrays[name] = kind, address.at(outer * strides[-2] + inner * strides[-1], kind), strides
         self._tables = {name: (kind, next(parameters)) for name, kind in signature.tables}
         self.sizes = {name: next(parameters) for name in signature.sizes}
+        self._team = _team(signature.has_teams, target)
         self._scratch: dict[str, Value] = {}
         for kind in signature.scratch:
             address, rows = next(parameters), next(parameters)
@@ -148,6 +157,16 @@ class Point:
         with self.function.loop(0, count) as row:
             room[row] = self.load(name, *index, row)
         return room
+
+    @contextmanager
+    def reducing(self, count: Value, totals: Totals) -> Iterator[Value]:
+        """A loop over ``range(count)``. Each total must start as a value that its function ignores, as a sum does 0."""
+        member = _register(self.function, "tid") & (self._team - 1) if self._team > 1 else 0
+        with self.function.loop(member, count, self._team) as step:
+            yield step
+        for level in range(self._team.bit_length() - 1):
+            for total, join in totals.items():
+                total.set(join(total.get(), _from_partner(total.get(), 1 << level)))
 
     def _locate(self, name: str, index: tuple[Operand, ...]) -> tuple[Type, Value, Value]:
         kind, address, strides = self._arrays[name]
@@ -219,6 +238,22 @@ def _register(function: Function, name: str) -> Value:
     return function.call(f"llvm.nvvm.read.ptx.sreg.{name}.x", I32, []).to("i64")
 
 
+def _team(has_teams: bool, target: Target) -> int:
+    """The threads of each point."""
+    return WARP if has_teams and target.is_gpu else 1
+
+
+def _from_partner(x: Value, distance: int) -> Value:
+    """The double that another thread of the warp holds: the one whose number differs in this bit."""
+    function, bits = x.function, x.view("i64")
+    everyone, partner, last = (function.constant(I32, number) for number in (-1, distance, WARP - 1))
+    low, high = (
+        function.call("llvm.nvvm.shfl.sync.bfly.i32", I32, [everyone, half.to("i32"), partner, last]).to("i64")
+        for half in (bits, bits >> 32)
+    )
+    return ((high << 32) | (low & 0xFFFFFFFF)).view("double").wide()
+
+
 def write_kernel(program: Program, signature: Signature, target: Target) -> Module:
     """A module whose function ``kernel`` runs the program over the whole grid."""
     module = Module(target)
@@ -226,9 +261,10 @@ def write_kernel(program: Program, signature: Signature, target: Target) -> Modu
         outers, inners = function.parameters[:2]
         if target.is_gpu:
             first = _register(function, "ctaid") * target.block + _register(function, "tid")
+            stride, team = _register(function, "nctaid") * target.block, _team(signature.has_teams, target)
             width = where(inners < _STRIP, inners, _STRIP)
-            threads = (inners + width - 1) / width * width * outers
-            with function.loop(first, threads, _register(function, "nctaid") * target.block) as index:
+            places = (inners + width - 1) / width * width * outers
+            with function.loop(first / team, places, stride / team) as index:
                 row = index / width
                 strip = row / outers
                 inner = (strip - row) * width + index
@@ -276,7 +312,8 @@ def run(program: Program, arguments: Arguments) -> None:
     is_swapped = 1.15 * second * -(-first // target.lanes) < first * -(-second // target.lanes)
     if target.is_gpu:
         block_bytes = target.block * sum(dtype.itemsize * rows for dtype, rows in arguments.scratch.items())
-        blocks = min(-(-first * second // target.block), most_gpu_blocks(block_bytes, device))
+        threads = first * second * _team(arguments.has_teams, target)
+        blocks = min(-(-threads // target.block), most_gpu_blocks(block_bytes, device))
     parameters = [second, first] if is_swapped else [first, second]
     for name, array in arguments.arrays.items():
         if array.shape[-2] not in (1, first) or array.shape[-1] not in (1, second):

@@ -16,7 +16,7 @@ from sccnf.backends.native.emit import Module
 from sccnf.backends.native.gpu import GpuCode, GpuPlan
 from sccnf.backends.native.loops import define_formula
 from sccnf.backends.native.plan import Plan
-from sccnf.backends.native.targets import CUDA, Target, host
+from sccnf.backends.native.targets import CUDA, WARP, Target, host
 from sccnf.backends.native.unroll import round_length
 from sccnf.compiler.ir.matrices import TooLargeForLoops
 from sccnf.compiler.ir.routine import CallBlock, Formula, Routine
@@ -25,7 +25,6 @@ _MOST_SCRATCH = 1 << 27  # doubles for one block of points; also keeps every com
 _KEPT_SCRATCH = 1 << 21  # doubles; more than this comes fresh from the system at each launch, which is slow
 _FEWEST_LANES = 4
 _SHORT_ROUND = 500  # operations; these mostly wait for each other, which leaves time for twice the lanes
-_WARP = 32  # threads of a GPU that share each instruction
 
 _LOCK = threading.Lock()
 _ADDRESSES: dict[Target, dict[Formula, int]] = {}
@@ -83,7 +82,7 @@ class Kernel:
         sets = _broadcast_length([x.shape[-1] for x in (*inputs.values(), *fixed.values())])
         outputs = torch.empty(self._counts[-1], draws, sets, dtype=torch.float64, device=self._device)
         if outputs.numel():
-            lanes = _WARP if self._is_gpu else self._lanes(draws * sets)
+            lanes = WARP if self._is_gpu else self._lanes(draws * sets)
             # Lanes wait for the slowest solve, and the draws of one data set take about as many steps.
             together = math.gcd(draws, lanes) if self._longest_round else 1
             by_draw = self._joined([x.expand(-1, draws, sets) for x in inputs.values()])

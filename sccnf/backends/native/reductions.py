@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from operator import add
 from typing import NamedTuple
 
 import torch
@@ -57,15 +58,17 @@ def _reduce(program: grid.Program, values: Tensor, weights: Tensor, results: int
     elements, draws, sets = values.shape
     found = values.new_empty(results, elements, sets, dtype=torch.float64)
     weights = weights[None] if weights.ndim == 2 else weights
+    if not values.is_cpu:  # the threads of a team read neighbouring draws
+        values, weights = values.mT.contiguous().mT, weights.mT.contiguous().mT
     arrays = {"values": values.double().transpose(0, 1), "weights": weights.double().transpose(0, 1), "found": found}
-    grid.run(program, grid.Arguments((elements, sets), arrays, sizes={"draws": draws}))
+    grid.run(program, grid.Arguments((elements, sets), arrays, sizes={"draws": draws}, has_teams=True))
     return found
 
 
 @contextmanager
-def _each_draw(point: grid.Point, without_weight: float) -> Iterator[tuple[Value, Value]]:
-    """A loop that yields each draw's value and weight."""
-    with point.function.loop(0, point.sizes["draws"]) as draw:
+def _each_draw(point: grid.Point, without_weight: float, totals: grid.Totals) -> Iterator[tuple[Value, Value]]:
+    """A loop that yields each draw's value and weight, and gathers the ``totals``."""
+    with point.reducing(point.sizes["draws"], totals) as draw:
         weight = point.load_often("weights", draw)
         yield where(weight > 0, point.load_often("values", draw), without_weight), weight
 
@@ -78,16 +81,16 @@ def _start(point: grid.Point, *numbers: float) -> list[Variable]:
 class _Moments:
     def write(self, point: grid.Point) -> None:
         rough, shift, variance, *sums = _start(point, 0, 0, 0, 0, 0, 0)
-        with _each_draw(point, 0) as (x, weight):
+        with _each_draw(point, 0, {rough: add}) as (x, weight):
             rough.set(fma(weight, x, rough.get()))
         # A second pass mends the rounding of the first, which matters where the spread is tiny beside the mean.
-        with _each_draw(point, 0) as (x, weight):
+        with _each_draw(point, 0, {shift: add, variance: add}) as (x, weight):
             offset = where(weight > 0, x - rough.get(), 0)
             shift.set(fma(weight, offset, shift.get()))
             variance.set(fma(weight * offset, offset, variance.get()))
         mean, guess = rough.get() + shift.get(), variance.get() - shift.get() * shift.get()
         variance.set(point.function.constant(DOUBLES, 0))
-        with _each_draw(point, 0) as (x, weight):
+        with _each_draw(point, 0, dict.fromkeys((variance, *sums), add)) as (x, weight):
             offset = where(weight > 0, x - mean, 0)
             square = offset * offset
             weighted, excess = weight * square, weight * (square - guess) * (square - guess)
@@ -115,7 +118,7 @@ class _Quantiles:
 
     def write(self, point: grid.Point) -> None:
         lowest, highest, undefined = _start(point, math.inf, -math.inf, 0)
-        with _each_draw(point, math.nan) as (x, weight):
+        with _each_draw(point, math.nan, {lowest: at_most, highest: at_least, undefined: add}) as (x, weight):
             lowest.set(at_most(lowest.get(), x))
             highest.set(at_least(highest.get(), x))
             undefined.set(where(is_nan(x) & (weight > 0), math.nan, undefined.get()))
@@ -130,7 +133,7 @@ def _bisect(point: grid.Point, level: float, low: Variable, high: Variable) -> V
         middle = low.get() * 0.5 + at_most(high.get(), sys.float_info.max) * 0.5
         pivot = where(middle < high.get(), at_least(middle, low.get()), low.get())
         mass, below, above = _start(point, 0, -math.inf, math.inf)
-        with _each_draw(point, math.nan) as (x, weight):
+        with _each_draw(point, math.nan, {mass: add, below: at_least, above: at_most}) as (x, weight):
             is_below = x <= pivot
             mass.set(where(is_below, mass.get() + weight, mass.get()))
             below.set(where(is_below & (x > below.get()), x, below.get()))

@@ -29,6 +29,7 @@ class Target:
 X86_64 = Target("x86_64-unknown-linux-gnu", "haswell", "", lanes=8, block=8)
 ARM64 = Target("aarch64-unknown-linux-gnu", "generic", "+neon", lanes=8, block=8)
 CUDA = Target("nvptx64-nvidia-cuda", "sm_70", "+ptx70", lanes=1, block=128)
+WARP = 32  # threads of a GPU that share each instruction
 
 
 @cache
