@@ -11,6 +11,7 @@ import torch
 
 from benchmarks import common
 from benchmarks.streaming import write_table
+from sccnf.devices import prefers_native_code
 
 MODEL, ESS = "diffusion_mri", 400
 
@@ -20,7 +21,8 @@ def time_infer(table: Path, rows: int, folder: Path) -> None:
     summary, cache = folder / "summary.csv", folder / "cache"
     environment = os.environ | {"SCCNF_CACHE": str(cache / "sccnf"), "CUDA_CACHE_PATH": str(cache / "driver")}
     command = common.command("infer", common.model_path(MODEL), table, "-o", summary, "--device", "cuda", "--ess", ESS)
-    for name in ("sccnf, first run", "sccnf, code cached"):
+    backend = "native code" if prefers_native_code(torch.device("cuda")) else "torch"
+    for name in (f"sccnf with {backend}, first run", f"sccnf with {backend}, code cached"):
         with common.timed() as clock:
             run = subprocess.run(command, env=environment, capture_output=True, text=True)
         if run.returncode:

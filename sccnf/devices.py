@@ -31,6 +31,11 @@ def choose_device(name: str | torch.device) -> torch.device:
     return torch.device("cuda", int(number) if number else torch.cuda.current_device())
 
 
+def prefers_native_code(device: torch.device) -> bool:
+    """A GPU runs torch unless the environment asks for native code, which has not yet been tested on one."""
+    return device.type == "cpu" or os.environ.get("SCCNF_NATIVE_GPU") == "1"
+
+
 def _gpu_of_this_rank(named: str) -> str:
     """The number of this process's GPU under `torchrun`. NCCL forbids two members of a job on one GPU."""
     rank, gpus = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()

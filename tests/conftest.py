@@ -40,3 +40,10 @@ def gpu():
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
     return torch.device("cuda", 0)
+
+
+@pytest.fixture
+def native_gpu(gpu, monkeypatch):
+    """A GPU that runs native code whatever the environment says."""
+    monkeypatch.setenv("SCCNF_NATIVE_GPU", "1")
+    return gpu

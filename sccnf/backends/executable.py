@@ -17,16 +17,14 @@ from sccnf.compiler.ir.lowering import Numerics
 from sccnf.compiler.ir.matrices import Algebra, Library, Loops, TooLargeForLoops
 from sccnf.compiler.ir.queries import Arrays
 from sccnf.compiler.ir.routine import CallBlock, Routine, trace
+from sccnf.devices import prefers_native_code
 
 Backend = Literal["auto", "native", "torch"]
 Query = Callable[..., Arrays]
 
 
 class Executable:
-    """With ``auto``, a CPU runs native code unless the query has large matrices, for which torch's library is faster.
-
-    A GPU runs torch unless native code is asked for, since its kernels have not yet been tested on one.
-    """
+    """With ``auto``, it is native code if the device prefers that, unless torch's library suits its large matrices."""
 
     def __init__(
         self,
@@ -42,7 +40,7 @@ class Executable:
             return trace(lambda arrays: query(density.using(Numerics(algebra, effort)), arrays), shapes, fixed_shapes)
 
         self._run: Kernel | Interpreter | None = None
-        if backend == "native" or (backend == "auto" and device.type == "cpu"):
+        if backend == "native" or (backend == "auto" and prefers_native_code(device)):
             try:
                 traced = routine(Loops())
                 self._run = Kernel(traced, device)

@@ -14,6 +14,7 @@ from sccnf.backends.native.sinh_arcsinh import layers_to_noise
 from sccnf.cnf.masked import Families, MaskedLayer, read, with_spare
 from sccnf.cnf.velocity import Velocity
 from sccnf.compiler.analysis.plates import Layout
+from sccnf.devices import prefers_native_code
 from sccnf.guide.flow import Context, Flow
 from sccnf.guide.scaling import squash
 from sccnf.guide.settings import Settings
@@ -69,7 +70,7 @@ class Staged(Flow):
         return layer
 
     def runs_natively(self, x: Tensor, context: Context) -> bool:
-        """Whether one native kernel does the work, which it does on a CPU if no gradient is needed."""
+        """Whether one native kernel does the work, which it does if the device prefers it and no gradient is needed."""
         return self._has_kernels(x) and not _needs_gradient(x, context, context.conditioning, *self.parameters())
 
     def native(self, context: Context) -> StagedFlow:
@@ -144,7 +145,7 @@ class Staged(Flow):
         return velocity, [float(time) for time in range(len(indices.levels) * (layers + 1) + 1)]
 
     def _has_kernels(self, x: Tensor) -> bool:
-        return x.is_cpu and self.widths.dtype == torch.float32
+        return prefers_native_code(x.device) and self.widths.dtype == torch.float32
 
     def _to_noise_for_training(self, u: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         """Autograd sees at most a shared network. What comes before it is one kernel, and what follows another."""

@@ -46,13 +46,13 @@ def check_native(gpu, source, constants=None):
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
-def test_model_files(gpu, path):
-    check_native(gpu, path.read_text(), CONSTANTS.get(path.stem))
+def test_model_files(native_gpu, path):
+    check_native(native_gpu, path.read_text(), CONSTANTS.get(path.stem))
 
 
 @pytest.mark.parametrize("seed", range(COVERING))
-def test_random_programs(gpu, seed):
-    check_native(gpu, random_program(seed))
+def test_random_programs(native_gpu, seed):
+    check_native(native_gpu, random_program(seed))
 
 
 @pytest.mark.parametrize("seed", range(COVERING))

@@ -215,7 +215,7 @@ def test_the_kernel_agrees_with_torch_on_a_gpu(gpu, draws, sets, kind):
 
 @pytest.mark.parametrize("start", ["anchor", "least-squares", "prior"])
 @pytest.mark.parametrize("name", MODELS)
-def test_draws_and_gradients_agree_with_torch_on_a_gpu(gpu, name, start):
-    network = scrambled(name, device=str(gpu), start=start)
+def test_draws_and_gradients_agree_with_torch_on_a_gpu(native_gpu, name, start):
+    network = scrambled(name, device=str(native_gpu), start=start)
     assert_agreement(network, draws=5, sets=70)
     assert_gradients_agree(network, is_training=True)

@@ -15,9 +15,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sccnf.backends import torch_reductions
 from sccnf.backends.native import exponential, grid
 from sccnf.backends.native.emit import DOUBLES, Value, Variable, fma, where
 from sccnf.backends.native.formulas import at_least, at_most, is_nan
+from sccnf.devices import prefers_native_code
 
 
 class Moments(NamedTuple):
@@ -38,16 +40,22 @@ class Moments(NamedTuple):
 
 
 def moments(values: Tensor, weights: Tensor) -> Moments:
+    if not prefers_native_code(values.device):
+        return Moments(*torch_reductions.moments(values, weights))
     return Moments(*_reduce(_Moments(), values, weights, len(Moments._fields)))
 
 
 def quantiles(values: Tensor, weights: Tensor, levels: tuple[float, ...]) -> Tensor:
     """For each level along a first axis, the lowest draw at which the cumulative weight reaches it. NaN if any is."""
+    if not prefers_native_code(values.device):
+        return torch_reductions.quantiles(values, weights, levels)
     return _reduce(_Quantiles(levels), values, weights, len(levels))
 
 
 def mean_log1p(rates: Tensor, x: Tensor) -> Tensor:
     """The mean over the draws of log(1 + rate x), from ``rates`` (elements, sets) and ``x`` (draws, sets)."""
+    if not prefers_native_code(x.device):
+        return torch.log1p(rates[:, None] * x).mean(1)
     found = torch.empty_like(rates)
     arrays = {"rates": rates, "x": x[:, None], "found": found}
     grid.run(_MeanLog1p(), grid.Arguments((len(rates), rates.shape[1]), arrays, sizes={"draws": len(x)}))
