@@ -42,6 +42,7 @@ class _Walkers:
     bend: Tensor
     step: Tensor
     first_step: Tensor
+    log_prob: Tensor
     log_marginal: Tensor
     top: Tensor
     last_gain: Tensor
@@ -130,6 +131,7 @@ class _Tracer:
             torch.zeros_like(u),
             step,
             step,
+            found["log_prob"],
             log_marginal,
             log_marginal + step.log(),
             never,
@@ -145,7 +147,10 @@ class _Tracer:
             found = self._correct(
                 walkers.u + step * (walkers.tangent + step * walkers.bend), profile, step, _CORRECTIONS
             )
-            gain, log_marginal = found["gain"], found["log_marginal"]
+            # Past a fold the information vanishes, and promises a gain that is not there. So no more is believed than
+            # would bring the point back to the last one's height.
+            fall = (walkers.log_prob - found["log_prob"]).clamp(min=0)
+            gain, log_marginal = found["gain"] + found["expected"].minimum(fall), found["log_marginal"]
             # Where halving the step hardly changed the gain, the ridge has folded: the walk jumps to its next branch.
             has_jumped = ((gain / walkers.last_gain - 1).abs() < 0.5) & (
                 log_marginal > walkers.log_marginal - _FALL_IN_A_STEP
@@ -173,6 +178,7 @@ class _Tracer:
                 torch.where(has_landed, bend, walkers.bend),
                 step * torch.where(has_landed, growth, 0.5),
                 walkers.first_step,
+                torch.where(has_landed, found["log_prob"], walkers.log_prob),
                 torch.where(has_landed, log_marginal, walkers.log_marginal),
                 torch.where(has_landed, torch.maximum(walkers.top, log_mass), walkers.top),
                 torch.where(has_landed, math.inf, gain),

@@ -23,7 +23,8 @@ REACH = 8.0  # in the prior's standard deviations, on each side
 _FAR_SHARE, _FAR_REACH = 0.25, 300.0  # that share of the points go on geometrically, for heavy-tailed priors
 _END = REACH / (1 - _FAR_SHARE)
 _GROWTH = math.log(_FAR_REACH / REACH) / (_END - REACH)
-_POINTS_FOR_A_PEAK = 8  # with fewer, the grid is too coarse to have seen every hill
+# Where hills are narrower than the grid, every third point is a peak. This many in a row, this close, show that.
+_CROWDED_PEAKS, _CROWDED_POINTS = 4, 16
 _SHARP = 1.0  # nats above the mean of its neighbours, from which a peak counts towards that
 _ROUNDING = 1e-6  # relative; a rise must be more than this to be real
 
@@ -71,10 +72,7 @@ def _scan(target: Target, base: Tensor, centre: Tensor, spread: Tensor, points: 
     kind, node, place, owner = is_peak.nonzero(as_tuple=True)
     height, before, after = (x[kind, node, place, owner] for x in (heights, before, after))
     bend = height - (before + after) / 2
-    sharp = torch.zeros_like(heights[:, :, 0]).index_put_(
-        (kind, node, owner), (bend > _SHARP).double(), accumulate=True
-    )
-    is_resolved = sharp.amax((0, 1)) * _POINTS_FOR_A_PEAK <= points
+    is_resolved = ~_is_crowded(*(x[bend > _SHARP] for x in (kind * target.nodes + node, place, owner)), len(target))
 
     # A narrow peak is far higher than its nearest grid point. A parabola through three points tells how far.
     shift = ((after - before) / (4 * bend)).nan_to_num(0, 0, 0)
@@ -100,6 +98,14 @@ def _scan(target: Target, base: Tensor, centre: Tensor, spread: Tensor, points: 
     )
     u[node[kept], slot, owner[kept]], exists[slot, owner[kept]] = value[kept], True
     return Peaks(u, exists, is_resolved)
+
+
+def _is_crowded(line: Tensor, place: Tensor, owner: Tensor, sets: int) -> Tensor:
+    """For each data set, whether its peaks crowd anywhere. They come sorted by their scan's line, then by place."""
+    order, gap = owner.argsort(stable=True), _CROWDED_PEAKS - 1
+    line, place, owner = line[order], place[order], owner[order]
+    is_same_scan = (owner[gap:] == owner[:-gap]) & (line[gap:] == line[:-gap])
+    return owner[gap:][is_same_scan & (place[gap:] - place[:-gap] < _CROWDED_POINTS)].bincount(minlength=sets) > 0
 
 
 def _stretched(z: Tensor) -> Tensor:

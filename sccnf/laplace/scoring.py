@@ -125,10 +125,9 @@ def climb(density: Density, given: Arrays, for_search: bool = False) -> Arrays:
 def correct(density: Density, given: Arrays) -> Arrays:
     """Climb from `u` for a few `iterations`, with the one node that `held` marks kept still.
 
-    Returns the end's `centre` and `log_prob`; the `gain` on the way to the ridge, made or still expected;
-    the held node's `log_marginal` density and `sd`
-    by Laplace's approximation; the ridge's `tangent`; and the `variances` and `slopes` of the Gaussian there that
-    reaches along the ridge as far as a `step` of that node.
+    Returns the end's `centre` and `log_prob`; the `gain` on the way to the ridge, and what is still `expected`; the
+    held node's `log_marginal` density and `sd` by Laplace's approximation; the ridge's `tangent`; and the `variances`
+    and `slopes` of the Gaussian there that reaches along the ridge as far as a `step` of that node.
     """
     information = information_of(density, for_search=True)
     sparsity = information.sparsity
@@ -150,12 +149,12 @@ def correct(density: Density, given: Arrays) -> Arrays:
         going = (going & (highest > 0)).stored()
         volume = 0.5 * (fn.log(here.factor.variances).sum() - fn.log((column * held).sum()))
         log_prob = fn.where(here.is_usable, here.local.log_prob, -math.inf)
-        gained = gained + fn.where(going, highest, 0.5 * decrement)
-        return [going, steps_left - 1, gained, best, log_prob, volume, column, here.local.precision]
+        gained = gained + fn.where(going, highest, 0)
+        return [going, steps_left - 1, gained, best, 0.5 * decrement, log_prob, volume, column, here.local.precision]
 
     held, vector, matrix = given["held"], np.zeros(sparsity.size), np.zeros(sparsity.zeros().shape)
-    state: list[Operand] = [1.0, given["iterations"], 0.0, given["u"], 0.0, 0.0, vector, matrix]
-    _, _, gain, centre, log_prob, volume, column, precision = repeat(
+    state: list[Operand] = [1.0, given["iterations"], 0.0, given["u"], 0.0, 0.0, 0.0, vector, matrix]
+    _, _, gain, centre, expected, log_prob, volume, column, precision = repeat(
         step, state, [given["data"], given["spread"], held]
     )
     variance, precision = (column * held).sum(), precision.in_buffer()
@@ -166,6 +165,7 @@ def correct(density: Density, given: Arrays) -> Arrays:
         "centre": centre,
         "log_prob": log_prob,
         "gain": gain,
+        "expected": expected,
         "log_marginal": fn.where(is_usable, log_prob + volume, -math.inf),
         "sd": fn.sqrt(variance),
         "tangent": column / variance,
