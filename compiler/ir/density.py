@@ -66,6 +66,7 @@ class Density:
         barren: For each site that has any, which factors have no observed descendant. They drop out of the
             density, and are drawn from their priors afterwards.
         scored: The sites that have a term.
+        is_pinned: The discrete latents are not summed out, but have the values that follow the ``data``.
     """
 
     def __init__(self, mask: Mask) -> None:
@@ -74,7 +75,7 @@ class Density:
         self.body, self.sites = self.program.body, self.program.body.sites
         hidden = list(self.inverse.hidden)
         self.enumeration = Enumeration(self.inverse) if hidden and self.program.has_density else None
-        self.labelling = find_labelling(self.inverse)
+        self.labelling, self.is_pinned = find_labelling(self.inverse), False
         self.data_size = len(self.graph.data) + (0 if self.labelling is None else len(self.labelling.example))
 
         # Where each latent is found among the nodes, then the discrete latents, then one zero.
@@ -89,6 +90,11 @@ class Density:
     def using(self, numerics: Numerics) -> "Density":
         other = copy.copy(self)
         other.numerics = numerics
+        return other
+
+    def pinned(self) -> "Density":
+        other = copy.copy(self)
+        other.is_pinned = True
         return other
 
     def is_all_barren(self, site: Site) -> bool:
@@ -136,7 +142,7 @@ class Density:
     # Readings of the program
 
     def labels_of(self, data: Array) -> Array | None:
-        return None if self.labelling is None else data[len(self.graph.data) :]
+        return None if self.labelling is None else data[len(self.graph.data) : self.data_size]
 
     def evaluate(
         self, realise: Callable[[Site, Evaluation], Array], labels: Array | None, combinations: int = 1
@@ -204,6 +210,8 @@ class Density:
         """The density of the nodes and the data, with discrete and barren latents summed out."""
         if self.enumeration is None:
             return self.given_discrete(u, data, None)
+        if self.is_pinned:
+            return self.given_discrete(u, data, data[None, self.data_size :])
         return self._summed(self.enumeration, *self._enumerate(self.enumeration, u, data))
 
     def by_states(self, u: Array, data: Array) -> tuple[Joint, Joint, dict[Site, Array]]:

@@ -78,7 +78,7 @@ class Information:
     """
 
     def __init__(self, density: Density, by_states: bool = False) -> None:
-        mask, self._by_states = density.mask, by_states
+        mask, self.by_states = density.mask, by_states
         parents = mask.parents
         if mask.listed_data is not None:  # only a faithful or a full mask holds every factor
             parents = tuple(tuple(reversed(range(node))) for node in range(len(mask)))
@@ -111,7 +111,7 @@ class Information:
         if isinstance(algebra, Loops):
             most = algebra.most_products * min(_TANGENT_ALLOWANCE, self.colours) // self.colours
             density = density.using(replace(density.numerics, algebra=replace(algebra, most_products=most)))
-        if self._by_states:
+        if self.by_states and not density.is_pinned:
             joint, summed, chances = density.by_states(u, data)
         else:
             joint = summed = density.joint(u, data)

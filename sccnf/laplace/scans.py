@@ -21,8 +21,7 @@ from sccnf.laplace.curvature import information_of, sparsity_of
 
 REACH = 8.0  # in the prior's standard deviations, on each side
 _FAR_SHARE, _FAR_REACH = 0.25, 300.0  # that share of the points go on geometrically, for heavy-tailed priors
-_END = REACH / (1 - _FAR_SHARE)
-_GROWTH = math.log(_FAR_REACH / REACH) / (_END - REACH)
+_POINTS_AROUND, _NEAREST = 32, 3.0  # a mode's sds, beyond which its grid is geometric
 # Where hills are narrower than the grid, every third point is a peak. This many in a row, this close, show that.
 _CROWDED_PEAKS, _CROWDED_POINTS = 4, 16
 _SHARP = 1.0  # nats above the mean of its neighbours, from which a peak counts towards that
@@ -30,86 +29,118 @@ _ROUNDING = 1e-6  # relative; a rise must be more than this to be real
 
 
 @dataclass(frozen=True)
+class Grid:
+    """A scan visits ``origin + scale × stretch(z)`` for each node, at so many evenly spaced z between -1 and 1.
+
+    Attributes:
+        origin, scale: (nodes, sets).
+        growth: For each data set, the g of the stretch sinh(g z). Without it the stretch is linear for ``REACH``
+            scales, and geometric beyond.
+    """
+
+    origin: Tensor
+    scale: Tensor
+    points: int
+    growth: Tensor | None = None
+
+    @staticmethod
+    def around(mode: Tensor, sd: Tensor, prior_spread: Tensor) -> "Grid":
+        """Fine near a mode and coarse far from it, for neighbours that the prior's own grid cannot tell from it."""
+        scale = torch.minimum(_NEAREST * sd, prior_spread)
+        return Grid(mode, scale, _POINTS_AROUND, (REACH * prior_spread / scale).amax(0).asinh())
+
+    def __getitem__(self, sets: Tensor | slice) -> "Grid":
+        growth = None if self.growth is None else self.growth[sets]
+        return Grid(self.origin[:, sets], self.scale[:, sets], self.points, growth)
+
+    def stretch(self, z: Tensor, sets: Tensor) -> Tensor:
+        if self.growth is not None:
+            return (self.growth[sets] * z).sinh()
+        beyond = (z.abs() - (1 - _FAR_SHARE)) / _FAR_SHARE
+        return torch.where(beyond < 0, z * REACH / (1 - _FAR_SHARE), z.sign() * REACH * (_FAR_REACH / REACH) ** beyond)
+
+
+@dataclass(frozen=True)
 class Peaks:
-    """Points that differ from their base in one node, shaped (nodes, peaks, sets), with a mask for those that exist."""
+    """Points that differ from their base in one node, shaped (nodes, peaks, sets), with a mask for those that exist.
+
+    Attributes:
+        is_crowded: (colours, sets). The grid was too coarse to have seen every hill of that colour's nodes.
+    """
 
     u: Tensor
     exists: Tensor
-    is_resolved: Tensor
+    is_crowded: Tensor
 
 
-def scan(target: Target, base: Tensor, centre: Tensor, spread: Tensor, points: int, most: int, is_mode: bool) -> Peaks:
-    """The ``most`` highest peaks of the posterior and of the likelihood, on a grid of so many ``points``.
+def scan(target: Target, base: Tensor, grid: Grid, shades: Tensor, most: int, is_mode: bool) -> Peaks:
+    """The ``most`` highest peaks of the posterior and of the likelihood, along the nodes of some colours, ``shades``.
 
-    ``base`` and the prior's ``centre`` and ``spread`` are (nodes, sets). If the base ``is_mode``,
-    its own hill is left out.
+    ``base`` is (nodes, sets). If it ``is_mode``, its own hill is left out.
     """
-    colours = sparsity_of(target.instance).colours
-    count = sets_at_once(8 * points * (colours.max() + 1) * np.bincount(colours).max(), target.device)
-    parts = [
-        _scan(target[x], base[:, x], centre[:, x], spread[:, x], points, most, is_mode)
-        for x in slices(len(target), count)
-    ]
-    return Peaks(*(torch.cat([getattr(part, name) for part in parts], -1) for name in ("u", "exists", "is_resolved")))
+    widest = np.bincount(sparsity_of(target.instance).colours).max()
+    count = sets_at_once(8 * grid.points * len(shades) * widest, target.device)
+    parts = [_scan(target[x], base[:, x], grid[x], shades, most, is_mode) for x in slices(len(target), count)]
+    return Peaks(*(torch.cat([getattr(part, name) for part in parts], -1) for name in ("u", "exists", "is_crowded")))
 
 
-def _scan(target: Target, base: Tensor, centre: Tensor, spread: Tensor, points: int, most: int, is_mode: bool) -> Peaks:
-    colours, device = sparsity_of(target.instance).colours, target.device
-    shades, spacing = int(colours.max()) + 1, 2 * _END / points
-    lowest = spacing * target.uniforms(1, 1)[0, 0] - _END
-    grid = torch.cartesian_prod(*(torch.arange(n, dtype=torch.float64, device=device) for n in (shades, points)))
-    inputs = {"colour": grid[:, :1], "offset": _stretched(lowest + spacing * grid[:, 1:])}
-    found = target.rough.run(_conditionals, inputs, {"base": base, "centre": centre, "spread": spread})["log_probs"]
-    # From (kinds, places within a colour, colours × points, sets) to (kinds, nodes, points, sets)
-    slots = torch.as_tensor(_places_within(colours) * shades + colours, device=device)
-    heights = found.unflatten(2, (shades, points)).flatten(1, 2).index_select(1, slots)
+def _scan(target: Target, base: Tensor, grid: Grid, shades: Tensor, most: int, is_mode: bool) -> Peaks:
+    colours, tensor = sparsity_of(target.instance).colours, target.instance.tensor
+    spacing, steps = 2 / grid.points, torch.arange(grid.points, device=target.device)[:, None]
+    lowest = spacing * target.uniforms(1, 1)[0, 0] - 1
+    offsets = grid.stretch(lowest + spacing * steps, target.everyone())
+    inputs = {"colour": shades.repeat_interleave(grid.points)[:, None], "offset": offsets.repeat(len(shades), 1)}
+    fixed = {"base": base, "centre": grid.origin, "spread": grid.scale}
+    found = target.rough.run(_conditionals, inputs, fixed)["log_probs"]
+    if grid.growth is not None:  # so near a mode, a peak of the likelihood is that same hill without the prior
+        found = found[:1]
+    # From (kinds, places within a colour, shades × points, sets) to (kinds, scanned nodes, points, sets)
+    nodes, shade = (tensor(colours)[:, None] == shades).nonzero(as_tuple=True)
+    slots = tensor(_places_within(colours))[nodes] * len(shades) + shade
+    heights = found.unflatten(2, (len(shades), grid.points)).flatten(1, 2).index_select(1, slots)
 
     # The ends of the grid count as peaks where the density is still rising there.
-    before, after = (torch.nn.functional.pad(heights, (0, 0, *x), value=-math.inf) for x in ((1, -1), (-1, 1)))
-    is_peak = (heights - torch.maximum(before, after) > _ROUNDING * (1 + heights.abs())) | (
-        (heights > before) & (heights == after) & (heights - before > _SHARP)
+    walled = torch.nn.functional.pad(heights, (0, 0, 1, 1), value=-math.inf)
+    kind, line, place, owner = ((heights > walled[:, :, :-2]) & (heights >= walled[:, :, 2:])).nonzero(as_tuple=True)
+    before, height, after = (walled[kind, line, place + k, owner] for k in range(3))
+    is_peak = height - torch.maximum(before, after) > _ROUNDING * (1 + height.abs())
+    is_peak |= (height == after) & (height - before > _SHARP)
+    kind, line, place, owner, before, height, after = (
+        x[is_peak] for x in (kind, line, place, owner, before, height, after)
     )
-    kind, node, place, owner = is_peak.nonzero(as_tuple=True)
-    height, before, after = (x[kind, node, place, owner] for x in (heights, before, after))
-    bend = height - (before + after) / 2
-    is_resolved = ~_is_crowded(*(x[bend > _SHARP] for x in (kind * target.nodes + node, place, owner)), len(target))
+    node, bend = nodes[line], height - (before + after) / 2
+    crowds = _in_a_crowd((owner * 2 + kind) * len(nodes) + line, place, bend > _SHARP)
+    is_crowded = torch.zeros(int(colours.max()) + 1, len(target), dtype=torch.bool, device=target.device)
+    is_crowded[tensor(colours)[node[crowds]], owner[crowds]] = True
 
     # A narrow peak is far higher than its nearest grid point. A parabola through three points tells how far.
     shift = ((after - before) / (4 * bend)).nan_to_num(0, 0, 0)
-    height = height + (bend * shift.square()).nan_to_num(0, 0, 0)
-    value, next_value = (
-        centre[node, owner] + spread[node, owner] * _stretched(lowest[owner] + spacing * (place + shift + k))
-        for k in (0, 1)
-    )
+    height, z = height + (bend * shift.square()).nan_to_num(0, 0, 0), lowest[owner] + spacing * (place + shift)
+    origin, scale = grid.origin[node, owner], grid.scale[node, owner]
+    value, next_value = (origin + scale * grid.stretch(x, owner) for x in (z, z + spacing))
     if is_mode:
         is_other = (value - base[node, owner]).abs() > next_value - value
         # Scans of different nodes have different terms, so each is measured from its own top.
-        height = height - heights.amax(2)[kind, node, owner]
+        height = height - heights.amax(2)[kind, line, owner]
         kind, node, owner, height, value = (x[is_other] for x in (kind, node, owner, height, value))
 
     order = height.argsort(descending=True, stable=True)
     group = (2 * owner + kind)[order]
     order, group = order[group.argsort(stable=True)], group.sort().values
-    rank = torch.arange(len(order), device=device) - torch.searchsorted(group, group)
+    rank = torch.arange(len(order), device=target.device) - torch.searchsorted(group, group)
     kept, slot = order[rank < most], (2 * rank + group % 2)[rank < most]
-    u, exists = (
-        base[:, None].repeat(1, 2 * most, 1),
-        torch.zeros(2 * most, len(target), dtype=torch.bool, device=device),
-    )
+    u = base[:, None].repeat(1, 2 * most, 1)
+    exists = torch.zeros_like(u[0], dtype=torch.bool)
     u[node[kept], slot, owner[kept]], exists[slot, owner[kept]] = value[kept], True
-    return Peaks(u, exists, is_resolved)
+    return Peaks(u, exists, is_crowded)
 
 
-def _is_crowded(line: Tensor, place: Tensor, owner: Tensor, sets: int) -> Tensor:
-    """For each data set, whether its peaks crowd anywhere. They come sorted by their scan's line, then by place."""
-    order, gap = owner.argsort(stable=True), _CROWDED_PEAKS - 1
-    line, place, owner = line[order], place[order], owner[order]
-    is_same_scan = (owner[gap:] == owner[:-gap]) & (line[gap:] == line[:-gap])
-    return owner[gap:][is_same_scan & (place[gap:] - place[:-gap] < _CROWDED_POINTS)].bincount(minlength=sets) > 0
-
-
-def _stretched(z: Tensor) -> Tensor:
-    return torch.where(z.abs() < REACH, z, z.sign() * REACH * (_GROWTH * (z.abs() - REACH)).exp())
+def _in_a_crowd(line: Tensor, place: Tensor, is_sharp: Tensor) -> Tensor:
+    """The numbers of the peaks that end a crowd of sharp ones. Those of one ``line`` come in the order of ``place``."""
+    sharp, gap = is_sharp.nonzero()[:, 0], _CROWDED_PEAKS - 1
+    sharp = sharp[line[sharp].argsort(stable=True)]
+    first, last = sharp[:-gap], sharp[gap:]
+    return last[(line[first] == line[last]) & (place[last] - place[first] < _CROWDED_POINTS)]
 
 
 def _places_within(colours: np.ndarray) -> np.ndarray:

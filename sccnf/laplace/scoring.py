@@ -122,6 +122,12 @@ def climb(density: Density, given: Arrays, for_search: bool = False) -> Arrays:
     return dict(zip(("centre", "log_prob", "variances", "slopes"), found[3:], strict=True))
 
 
+def climb_in_state(density: Density, given: Arrays) -> Arrays:
+    """The `centre` at which a search's ``climb`` ends if the `discrete` latents are held at these values."""
+    data = fn.concatenate([given["data"], given["discrete"]])
+    return {"centre": climb(density.pinned(), {**given, "data": data}, for_search=True)["centre"]}
+
+
 def correct(density: Density, given: Arrays) -> Arrays:
     """Climb from `u` for a few `iterations`, with the one node that `held` marks kept still.
 

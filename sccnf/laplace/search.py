@@ -5,7 +5,7 @@ are new. A data set goes on to a larger round for as long as it keeps finding ma
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,9 +16,9 @@ from sccnf.backends.batching import select
 from sccnf.backends.target import Target
 from sccnf.laplace import scoring
 from sccnf.laplace.components import MODE, Landmarks
-from sccnf.laplace.curvature import Curvature, sparsity_of
+from sccnf.laplace.curvature import Curvature, information_of, sparsity_of
 from sccnf.laplace.profiles import trace_profiles
-from sccnf.laplace.scans import scan
+from sccnf.laplace.scans import Grid, scan
 from sccnf.laplace.sweeps import sweep
 
 
@@ -47,6 +47,7 @@ _PLATE = 16  # a statement with more latents is a plate, whose latents follow th
 _TRACED_IN_TURN, _MOST_TRACED = 3, 32  # modes in each round; any more are traced together
 _WORTH_TRACING, _WORTH_A_ROUND, _WORTH_KEEPING = 1e-3, 1e-4, 1e-12  # shares of the mass
 _MANY_MODES = 0.4  # of a round's climbs: if more end in new places, however low, a higher one may be unseen
+_WINDING = 24  # points on one latent's profiles. A Gaussian has 8; a far longer ridge is seldom the only one
 _SAME_PLACE, _SAME_HEIGHT = 2.0, 2.0  # squared standard deviations, and nats
 _ON_A_PROFILE = 6.0  # the same; between two of its points, a ridge bends away from their Gaussians
 
@@ -77,19 +78,19 @@ def survey(target: Target, hints: Sequence[Tensor], rounds: tuple[Round, ...] = 
     if not rounds or not Curvature.is_affordable(target.instance):
         return Survey(found, centre, spread, torch.zeros_like(active, dtype=torch.bool))
 
-    grids, is_unfinished = torch.full_like(active, _FIRST_GRID), torch.ones_like(active, dtype=torch.bool)
     shades = int(sparsity_of(target.instance).colours.max()) + 1
+    grids, is_unfinished = active.new_full((shades, sets), _FIRST_GRID), torch.ones_like(active, dtype=torch.bool)
     for number, size in enumerate(rounds):
         if not len(active):
             break
         search = _Search(target[active].fork("round", number), centre[:, active], spread[:, active])
         extra = [search.plain_starts(), *hints] if number == 0 else []
-        new, goes_on, is_resolved = search.run(found.of_sets(active, sets), size, grids[active], extra)
+        new, goes_on, is_crowded = search.run(found.of_sets(active, sets), size, grids[:, active], extra)
         is_held_out = new.is_held_out | (number > 0 and number == len(rounds) - 1)
         found = Landmarks.joined([found, replace(new, owner=active[new.owner], is_held_out=is_held_out)])
-        finer = _REFINEMENT * grids[active]
-        is_refined = ~is_resolved & (finer <= _FINEST_GRID) & (finer * shades * search.target.work() <= _MOST_SCAN_WORK)
-        grids[active] = torch.where(is_refined, finer, grids[active])
+        finer = torch.where(is_crowded, _REFINEMENT * grids[:, active], grids[:, active]).clamp(max=_FINEST_GRID)
+        is_refined = (finer > grids[:, active]).any(0) & (finer.sum(0) * search.target.work() <= _MOST_SCAN_WORK)
+        grids[:, active] = torch.where(is_refined, finer, grids[:, active])
         is_unfinished[active] = goes_on | is_refined
         active = active[goes_on | is_refined]
     is_kept = found.log_mass > found.log_total(sets)[found.owner] + math.log(_WORTH_KEEPING)
@@ -118,22 +119,60 @@ class _Search:
     def run(
         self, known: Landmarks, size: Round, grids: Tensor, extra: Sequence[Tensor]
     ) -> tuple[Landmarks, Tensor, Tensor]:
-        """The new landmarks, which data sets should go on, and whether their scans were fine enough."""
+        """The new landmarks, which data sets should go on, and which of their (colours, sets) ``grids`` are coarse."""
         sets, starts = len(self.target), [self._dispersed(size.starts), *extra]
-        ends = self._climb(torch.cat(starts, 1))
-        modes = Landmarks.joined([known[known.traced == MODE], self._unexplained(ends, known)])
-        peaks, is_resolved = self._scan_and_climb(modes, size, grids)
-        ends = Landmarks.joined([modes[int((known.traced == MODE).sum()) :], peaks])
-        ends = Landmarks.joined([ends, self._sweep_and_climb(Landmarks.joined([modes, peaks]), size.sweeps)])
-        new, profiles = self._trace(self._unexplained(ends, known), known)
+        known_modes = known[known.traced == MODE]
+        ends = self._unexplained(self._climb(torch.cat(starts, 1)), known)
+        peaks, is_crowded = self._scan_and_climb(Landmarks.joined([known_modes, ends]), size, grids)
+        ends = Landmarks.joined([ends, peaks])
+        new, profiles = self._explore(ends, known, size)
 
         total = Landmarks.joined([known, new]).log_total(sets)
         is_rival = new.log_mass > total[new.owner] + math.log(_WORTH_A_ROUND)
         is_known = known.owner.bincount(minlength=sets) > 0
-        rivals = new.owner[is_rival].bincount(minlength=sets) - (~is_known).long()
+        has_rivals = new.owner[is_rival].bincount(minlength=sets) > (~is_known).long()
         climbs = sum(x.shape[1] for x in starts) + peaks.owner.bincount(minlength=sets)
         has_many = new.owner.bincount(minlength=sets) > _MANY_MODES * climbs
-        return Landmarks.joined([new, profiles]), (rivals > 0) | has_many | ~total.isfinite(), is_resolved
+        lengths = (profiles.traced * sets + profiles.owner).bincount(minlength=self.target.nodes * sets)
+        is_winding = lengths.view(-1, sets).amax(0) > _WINDING
+        return Landmarks.joined([new, profiles]), has_rivals | has_many | is_winding | ~total.isfinite(), is_crowded
+
+    def _explore(self, ends: Landmarks, known: Landmarks, size: Round) -> tuple[Landmarks, Landmarks]:
+        """Sweep and switch discrete states from each data set's heaviest mode. Returns the new modes and profiles."""
+        modes, nodes = Landmarks.joined([known[known.traced == MODE], ends]), _traced_nodes(self.target)
+        best = modes[modes.ranks(modes.log_mass, len(self.target)) == 0]
+        best = best[best.owner.argsort()]
+        own = self._of(best.owner, "best")
+
+        def climbed(u: Tensor, exists: Tensor | None = None) -> Landmarks:
+            found = own._climb(u, exists)
+            return replace(found, owner=best.owner[found.owner])
+
+        if len(best) and information_of(self.target.instance.density, for_search=True).by_states:
+            ends = Landmarks.joined([ends, climbed(own._in_other_states(best.centre, size.starts))])
+        if not size.sweeps or not len(best) or not len(nodes) or self.target.nodes == 1:
+            return self._trace(self._unexplained(ends, known), known)
+
+        swept = sweep(own.target, best, own.centre, own.spread, nodes, size.sweeps)
+        ends = Landmarks.joined([ends, climbed(*swept.peaks())])
+        new, profiles = self._trace(self._unexplained(ends, known), known)
+        known = Landmarks.joined([known, new, profiles])
+        ends = climbed(*swept.highest_beyond(known.of_sets(best.owner, len(self.target))))
+        more, their_profiles = self._trace(self._unexplained(ends, known), known)
+        return Landmarks.joined([new, more]), Landmarks.joined([profiles, their_profiles])
+
+    def _of(self, sets: Tensor, *names: object) -> "_Search":
+        return _Search(self.target[sets].fork(*names), self.centre[:, sets], self.spread[:, sets])
+
+    def _in_other_states(self, mode: Tensor, most: int) -> Tensor:
+        """Where climbs from a mode end, with the discrete latents held at each of at ``most`` joint states."""
+        enumeration = self.target.instance.density.enumeration
+        assert enumeration is not None
+        count, values = min(most, enumeration.combinations), self.target.instance.tensor(enumeration.values.T)
+        levels = (torch.arange(count, device=mode.device)[:, None] + self.target.uniforms(1, 1)[0]) / count
+        inputs = {"u": mode[:, None], "discrete": values[:, (levels * enumeration.combinations).long()]}
+        fixed = {"spread": self.spread, "iterations": mode.new_tensor([_ITERATIONS]), "power": mode.new_ones(1)}
+        return self.target.rough.run(scoring.climb_in_state, inputs, fixed)["centre"]
 
     def plain_starts(self) -> Tensor:
         """The prior's median; the same with 0 where it is vague; and the likelihood's own mode, however far out."""
@@ -159,6 +198,8 @@ class _Search:
         """From (nodes, starts, sets). Climbs that never find any density are dropped."""
         exists = torch.ones_like(u[0], dtype=torch.bool) if exists is None else exists
         owner, start = exists.T.nonzero(as_tuple=True)
+        if not len(owner):
+            return Landmarks.none(self.target)
         numbers = {"iterations": u.new_tensor([_ITERATIONS]), "power": u.new_tensor([1.0])}
         fixed = {"spread": select(self.spread, owner), **numbers}
         found = self.target.rough[owner].run(scoring.climb, {"u": u[:, start, owner][:, None]}, fixed, True)
@@ -180,34 +221,37 @@ class _Search:
         return ends[log_mass.isfinite()]
 
     def _scan_and_climb(self, modes: Landmarks, size: Round, grids: Tensor) -> tuple[Landmarks, Tensor]:
-        """Scan from the heaviest modes, and from the prior's median: a poor mode may have switched a latent off."""
-        ranks = modes.ranks(modes.log_mass, len(self.target))
-        found, is_resolved = [modes[:0]], torch.ones_like(grids, dtype=torch.bool)
-        for rank in range(-1, size.bases):
-            base, has_base = self.centre.clone(), torch.full_like(is_resolved, rank < 0)
-            base[:, modes.owner[ranks == rank]], has_base[modes.owner[ranks == rank]] = (
-                modes.centre[:, ranks == rank],
-                True,
-            )
-            for points in grids[has_base].unique().tolist():
-                chosen = (has_base & (grids == points)).nonzero()[:, 0]
-                part = _Search(self.target[chosen].fork("scan", rank), self.centre[:, chosen], self.spread[:, chosen])
-                most = size.peaks if rank >= 0 else max(1, size.peaks // 8)
-                peaks = scan(part.target, base[:, chosen], part.centre, part.spread, points, most, is_mode=rank >= 0)
-                is_resolved[chosen] &= peaks.is_resolved
-                ends = part._climb(peaks.u, peaks.exists)
-                found.append(replace(ends, owner=chosen[ends.owner]))
-        return Landmarks.joined(found), is_resolved
+        """Scan from the heaviest modes, and from points of the prior: a poor mode may have switched a latent off."""
+        ranks, everyone = modes.ranks(modes.log_mass, len(self.target)), self.target.everyone()
+        found, is_crowded = [modes[:0]], torch.zeros_like(grids, dtype=torch.bool)
 
-    def _sweep_and_climb(self, modes: Landmarks, points: int) -> Landmarks:
-        """Sweep from each data set's heaviest mode."""
-        best, nodes = modes[modes.ranks(modes.log_mass, len(self.target)) == 0], _traced_nodes(self.target)
-        if not points or not len(best) or not len(nodes) or self.target.nodes == 1:
-            return modes[:0]
-        best = best[best.owner.argsort()]
-        own = _Search(self.target[best.owner].fork("sweep"), self.centre[:, best.owner], self.spread[:, best.owner])
-        ends = own._climb(*sweep(own.target, best, own.centre, own.spread, nodes, points))
-        return replace(ends, owner=best.owner[ends.owner])
+        def scan_from(base: Tensor, sets: Tensor, name: object, most: int, sd: Tensor | None = None) -> None:
+            """``sd`` is that of a base which is a mode."""
+            for places, points, shades in _alike(grids[:, sets]):
+                own = self._of(sets[places], name, points)
+                grid = Grid(own.centre, own.spread, points)
+                peaks = scan(own.target, base[:, places], grid, shades, most, is_mode=sd is not None)
+                is_crowded[:, sets[places]] |= peaks.is_crowded
+                ends = own._climb(peaks.u, peaks.exists)
+                found.append(replace(ends, owner=sets[places][ends.owner]))
+            if sd is not None and len(sets):
+                own, shades = self._of(sets, name), torch.arange(len(grids), device=sets.device)
+                peaks = scan(own.target, base, Grid.around(base, sd, own.spread), shades, most, is_mode=True)
+                ends = own._climb(peaks.u, peaks.exists)
+                found.append(replace(ends, owner=sets[ends.owner]))
+
+        for number, base in enumerate(self._strata(size.bases).unbind(1)):
+            scan_from(base, everyone, ("prior", number), max(1, size.peaks // 8))
+        for rank in range(size.bases):
+            chosen = modes[ranks == rank]
+            chosen = chosen[chosen.owner.argsort()]
+            scan_from(chosen.centre, chosen.owner, ("mode", rank), size.peaks, chosen.variances.sqrt())
+        return Landmarks.joined(found), is_crowded
+
+    def _strata(self, count: int) -> Tensor:
+        """A Latin hypercube of so many points of the prior, (nodes, points, sets). A single one is its median."""
+        ranks = self.target.fork("strata").uniforms(self.target.nodes, count).argsort(1)
+        return self.centre[:, None] + self.spread[:, None] * torch.special.ndtri((ranks.double() + 0.5) / count)
 
     def _unexplained(self, ends: Landmarks, known: Landmarks, among_ends: bool = True) -> Landmarks:
         """The ends that lie in no Gaussian of about their height or more: neither a known one, nor a higher end's."""
@@ -253,6 +297,18 @@ class _Search:
             profiles.append(trace_profiles(self.target, self.spread, done[-1], total, nodes))
             new = self._unexplained(new[~is_next], profiles[-1], among_ends=False)
         return Landmarks.joined([*done, new]), Landmarks.joined(profiles)
+
+
+def _alike(grids: Tensor) -> Iterator[tuple[Tensor, int, Tensor]]:
+    """Of (colours, sets) numbers of points: some data sets, a number, and the colours for which they all have it."""
+    if not grids.numel():
+        return
+    patterns, which = grids[:, :1], torch.zeros_like(grids[0])
+    if (grids != patterns).any():
+        patterns, which = grids.unique(dim=1, return_inverse=True)
+    for number, pattern in enumerate(patterns.T):
+        for points in pattern.unique().tolist():
+            yield (which == number).nonzero()[:, 0], points, (pattern == points).nonzero()[:, 0]
 
 
 def _traced_nodes(target: Target) -> Tensor:
