@@ -47,12 +47,13 @@ class Spread:
 
 @dataclass(frozen=True)
 class Local:
-    """The density around one point."""
+    """The density around one point. A node ``is_noise_scale`` if it sets some observation's scale and no location."""
 
     log_prob: Array
     gradient: Array
     precision: Read
     spreads: dict[Site, Spread]
+    is_noise_scale: Flags
 
 
 @dataclass(frozen=True)
@@ -124,12 +125,16 @@ class Information:
         tangents, moved_by = linear.tangents(directions), linear.moved_by(directions)
 
         precision, spreads, labels = self.sparsity.zeros(), {}, density.labels_of(data)
+        moves_location, moves_scale = np.zeros((2, self.sparsity.size + 1), bool)
         for site, root in roots.items():
             term, power = joint.terms[site], 1.0 if site.is_data or site.is_discrete else prior_power
             derivatives = []
             for x, width, weight in root.parts(term):
                 if x not in tangents:
                     continue
+                if site.is_data:
+                    nodes, moves = self.scopes[site], moves_location if x is root.moved else moves_scale
+                    moves[nodes[np.append(moved_by[x][self.sparsity.colours], False)[nodes]]] = True
                 by_colour = self._standardised(site, term, tangents[x], moved_by[x], width, chances.get(site))
                 if density.labelling is not None and labels is not None and site in density.labelling.rows:
                     self._add_by_label(precision, site, by_colour, power * weight, density.labelling, labels)
@@ -142,7 +147,9 @@ class Information:
                 scale, offset = by_factor(site, root.scale, root.moved), by_factor(site, root.moved)
                 spreads[site] = Spread(self.scopes[site], derivatives[0], derivatives[1], scale, offset)
         (gradient,) = linear.gradients({log_prob: 1.0})
-        return Local(log_prob, fn.finite_or(gradient, 0).stored(), precision, spreads)
+        return Local(
+            log_prob, fn.finite_or(gradient, 0).stored(), precision, spreads, (moves_scale & ~moves_location)[:-1]
+        )
 
     def _standardised(
         self, site: Site, term: Term, tangent: Array, is_moved: Flags, width: Array, chances: Array | None

@@ -22,6 +22,7 @@ _OVERLAP = 0.7  # Gaussians with this sd, one step apart, add up to a density th
 _LONGEST_STEP = 2.0  # in prior spreads
 _LEAST_TRUST = 1e-12
 _RIDGE = 1e-6  # of the prior's precision, so that the information is never singular
+_LEAST_SQUARE = 0.02  # of standardised residuals; below it the prior, and not the data, is what lowers a scale
 _LARGEST_PRIOR_SHARE = 0.999
 
 
@@ -71,6 +72,24 @@ def score(density: Density, information: Information, u: Array, data: Array, spr
     return Scored(local, factor, is_usable, gradient[:-1], direction, leverages)
 
 
+def _with_true_scale_steps(here: Scored, direction: Array) -> Array:
+    """The step with each noise scale's part mended, since a quadratic in log σ is poor far from the mode.
+
+    If the residuals are r standard deviations in size, scoring takes the step δ = (r² - 1) / 2, and the best is
+    log r. Nor should σ rise for the part of the residuals that the other nodes' step is about to remove.
+    """
+    is_scale = here.local.is_noise_scale.astype(float)
+    if not is_scale.any():
+        return direction
+    excess = (fn.maximum(here.gradient, 0) * is_scale).sum().stored()
+    removed = fn.maximum((direction * here.gradient * (1 - is_scale)).sum(), 0)
+    left = fn.where(excess > removed, 1 - removed / excess, 0).stored()
+    step = fn.where(direction > 0, left * direction, direction).stored()
+    return fn.where(
+        is_scale, fn.minimum(step, 0.5 * fn.log(fn.maximum(1 + 2 * step, _LEAST_SQUARE))), direction
+    ).stored()
+
+
 def climb(density: Density, given: Arrays, for_search: bool = False) -> Arrays:
     """From `u`, take at most `iterations` steps. Returns the end's `centre`, `log_prob`, `variances` and `slopes`.
 
@@ -95,6 +114,7 @@ def climb(density: Density, given: Arrays, for_search: bool = False) -> Arrays:
         limit, direction = _LONGEST_STEP * spread, here.direction
         cautious = direction * (0.2 * trust / fn.maximum(fn.amax(abs(direction) / limit), 1))
         if for_search:
+            direction = _with_true_scale_steps(here, direction)
             damped = here.local.precision.in_buffer()
             information.sparsity.rows(damped)[:, 0].add(1 / (trust * fn.square(spread)))
             cautious = information.sparsity.solve(information.sparsity.factorise(damped), here.gradient)
@@ -147,7 +167,7 @@ def correct(density: Density, given: Arrays) -> Arrays:
         direction = fn.where(held, 0, direction).stored()
         decrement = (direction * here.gradient).sum().stored()
         going = (here.is_usable & (decrement > _ON_THE_RIDGE) & (steps_left > 0)).stored()
-        best, highest = u, lift(0)
+        best, highest, direction = u, lift(0), _with_true_scale_steps(here, direction)
         for share in (1.0, 0.3):
             candidate = (u + share * direction).stored()
             gain = _gain(density, here, candidate, data, lift(1)).stored()
