@@ -21,6 +21,7 @@ _FIRST_STEP = 1.5  # in standard deviations, which for a Gaussian gives four poi
 _NEAR_THE_RIDGE = 1.5  # nats that a correction may gain; if it gains more, the step is halved
 _FALL_IN_A_STEP = 4.0  # nats of the marginal that the steps aim for
 _WORTH_A_RESTART = 8.0  # nats below the whole mass, for a point that lies past the end of another profile
+_ANOTHER_HILL = 3.0  # nats above its own mode
 _AS_EXPECTED = 1.0  # nats
 _SHORTEST_STEP = 1e-5  # of the first: the ridge has then met a wall or turned back
 _MOST_STEPS, _CORRECTIONS = 1024, 6
@@ -51,10 +52,13 @@ class _Walkers:
         return _Walkers(*(select(getattr(self, x.name), places) for x in fields(self)))
 
 
-def trace_profiles(target: Target, spread: Tensor, modes: Landmarks, log_total: Tensor, nodes: Tensor) -> Landmarks:
+def trace_profiles(
+    target: Target, spread: Tensor, modes: Landmarks, log_total: Tensor, nodes: Tensor
+) -> tuple[Landmarks, Landmarks]:
     """The profiles of some ``nodes`` from each of the ``modes``. Each profile's masses add up to those of its mode.
 
     ``spread`` is that of the prior, (nodes, sets). ``log_total`` is the log mass of all of each data set's modes.
+    A profile that rises well above its mode has met another hill, and ends. Those points are returned apart.
     """
     mode_of = torch.arange(len(modes), device=target.device).repeat_interleave(len(nodes))
     tracer = _Tracer(target.rough, spread, modes.owner[mode_of], nodes.repeat(len(modes)))
@@ -79,16 +83,16 @@ def trace_profiles(target: Target, spread: Tensor, modes: Landmarks, log_total: 
         wider = 0.5 * (points.variances / own.variances).log().clamp(min=0).sum(0)
         return replace(points, is_held_out=is_expected & (wider < _AS_EXPECTED))
 
-    points, profile = tracer.walk(replace(walkers, step=signs * walkers.step))
+    points, profile, on_other_hills = tracer.walk(replace(walkers, step=signs * walkers.step), start)
     traced = normalised(points, profile)
     is_heavy = traced.log_mass > log_total[traced.owner] - _WORTH_A_RESTART
     places, resumed, signs = _past_the_ends(traced, profile, is_heavy, walkers.u[:, ::2], nodes)
     if not len(places):
-        return finished(traced, profile)
+        return finished(traced, profile), on_other_hills
     walkers = tracer.start(select(points.centre, places), resumed)
-    more, more_profile = tracer.walk(replace(walkers, step=signs * walkers.step, top=start.top[resumed]))
-    profile = torch.cat([profile, more_profile])
-    return finished(normalised(Landmarks.joined([points, more]), profile), profile)
+    more, more_profile, others = tracer.walk(replace(walkers, step=signs * walkers.step, top=start.top[resumed]), start)
+    points, profile = Landmarks.joined([points, more]), torch.cat([profile, more_profile])
+    return finished(normalised(points, profile), profile), Landmarks.joined([on_other_hills, others])
 
 
 def _past_the_ends(
@@ -137,9 +141,10 @@ class _Tracer:
             never,
         )
 
-    def walk(self, walkers: _Walkers) -> tuple[Landmarks, Tensor]:
-        """The points on the way, and the profile of each."""
-        points, profiles = [Landmarks.none(self.target)], [walkers.profile[:0]]
+    def walk(self, walkers: _Walkers, at_modes: _Walkers) -> tuple[Landmarks, Tensor, Landmarks]:
+        """The points on the way, the profile of each, and the points at which a walker has met a higher hill."""
+        points, profiles, is_kept = [Landmarks.none(self.target)], [walkers.profile[:0]], [walkers.profile[:0] > 0]
+        has_left = is_kept.copy()
         for _ in range(_MOST_STEPS):
             profile, step = walkers.profile, walkers.step
             if not len(step):
@@ -166,8 +171,14 @@ class _Tracer:
                 traced=self.node[profile],
                 is_held_out=torch.zeros_like(has_landed),
             )
-            points.append(point[has_landed])
-            profiles.append(profile[has_landed])
+            # The density alone rises in a funnel's neck, and the marginal alone where a ridge widens.
+            rise = torch.minimum(
+                found["log_prob"] - at_modes.log_prob[profile], log_marginal - at_modes.log_marginal[profile]
+            )
+            has_left.append(has_landed & (rise > _ANOTHER_HILL))
+            is_kept.append(has_landed & ~has_left[-1])
+            points.append(point)
+            profiles.append(profile)
 
             growth = (_FALL_IN_A_STEP / (log_marginal - walkers.log_marginal).abs()).clamp(0.5, 2)
             growth = torch.where(gain < _NEAR_THE_RIDGE, growth.minimum(_room_to_grow(gain)), 2)
@@ -185,8 +196,11 @@ class _Tracer:
             )
             length = walkers.step.abs()
             has_fallen = has_landed & (log_marginal + length.maximum(walkers.first_step).log() < walkers.top - _DEPTH)
-            walkers = walkers[(~has_fallen & (length > _SHORTEST_STEP * walkers.first_step)).nonzero()[:, 0]]
-        return Landmarks.joined(points), torch.cat(profiles)
+            goes_on = ~has_fallen & ~has_left[-1] & (length > _SHORTEST_STEP * walkers.first_step)
+            if not goes_on.all():
+                walkers = walkers[goes_on.nonzero()[:, 0]]
+        tried, kept = Landmarks.joined(points), torch.cat(is_kept)
+        return tried[kept], torch.cat(profiles)[kept], tried[torch.cat(has_left)]
 
     def _correct(self, u: Tensor, profile: Tensor, step: Tensor, corrections: int) -> dict[str, Tensor]:
         owner, held = self.owner[profile], torch.arange(len(u), device=u.device)[:, None] == self.node[profile]

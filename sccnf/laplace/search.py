@@ -198,11 +198,15 @@ class _Search:
         """From (nodes, starts, sets). Climbs that never find any density are dropped."""
         exists = torch.ones_like(u[0], dtype=torch.bool) if exists is None else exists
         owner, start = exists.T.nonzero(as_tuple=True)
+        return self._climb_from(u[:, start, owner], owner)
+
+    def _climb_from(self, u: Tensor, owner: Tensor) -> Landmarks:
+        """From (nodes, starts), each with its data set."""
         if not len(owner):
             return Landmarks.none(self.target)
         numbers = {"iterations": u.new_tensor([_ITERATIONS]), "power": u.new_tensor([1.0])}
         fixed = {"spread": select(self.spread, owner), **numbers}
-        found = self.target.rough[owner].run(scoring.climb, {"u": u[:, start, owner][:, None]}, fixed, True)
+        found = self.target.rough[owner].run(scoring.climb, {"u": u[:, None]}, fixed, True)
         centre, variances, slopes, log_prob = (
             found[key][..., 0, :] for key in ("centre", "variances", "slopes", "log_prob")
         )
@@ -286,7 +290,7 @@ class _Search:
         if not len(nodes):
             return new, new[:0]
         done, profiles = [new[:0]], [new[:0]]
-        for turn in range(_TRACED_IN_TURN + 1):
+        for turn in range(2 * _TRACED_IN_TURN):
             total = Landmarks.joined([known, *done, new]).log_total(sets)
             is_next = new.log_mass > total[new.owner] + math.log(_WORTH_TRACING)
             is_next &= new.ranks(new.log_mass, sets) < (1 if turn < _TRACED_IN_TURN else _MOST_TRACED)
@@ -294,8 +298,14 @@ class _Search:
                 break
             done.append(new[is_next])
             done[-1] = done[-1][done[-1].owner.argsort()]
-            profiles.append(trace_profiles(self.target, self.spread, done[-1], total, nodes))
-            new = self._unexplained(new[~is_next], profiles[-1], among_ends=False)
+            traced, higher = trace_profiles(self.target, self.spread, done[-1], total, nodes)
+            new = self._unexplained(new[~is_next], traced, among_ends=False)
+            if len(higher):
+                higher = higher[higher.owner.argsort(stable=True)]
+                ends = self._climb_from(higher.centre, higher.owner)
+                ends = self._unexplained(ends, Landmarks.joined([known, *done, *profiles, new]))
+                new = Landmarks.joined([new, ends])
+            profiles.append(traced)
         return Landmarks.joined([*done, new]), Landmarks.joined(profiles)
 
 
