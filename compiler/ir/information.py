@@ -141,7 +141,7 @@ class Information:
                 else:
                     derivatives.append(self._by_node(site, by_colour))
                     self._add_products(density, precision, site, derivatives[-1], moved_by[x], power * weight)
-            has_scale = len(derivatives) == 2 and term.coordinates is not None and not self._by_states
+            has_scale = len(derivatives) == 2 and term.coordinates is not None and not self.by_states
             if has_scale and len(self.scopes[site]) == site.factors:
                 assert root.scale is not None
                 scale, offset = by_factor(site, root.scale, root.moved), by_factor(site, root.moved)

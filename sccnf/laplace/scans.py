@@ -5,6 +5,7 @@ posterior: that is the limit of a small noise scale, and shows a hill that a lar
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,7 +22,12 @@ from sccnf.laplace.curvature import information_of, sparsity_of
 
 REACH = 8.0  # in the prior's standard deviations, on each side
 _FAR_SHARE, _FAR_REACH = 0.25, 300.0  # that share of the points go on geometrically, for heavy-tailed priors
-_POINTS_AROUND, _NEAREST = 32, 3.0  # a mode's sds, beyond which its grid is geometric
+_NEAREST = 3.0  # a mode's sds, beyond which the grid around it is geometric
+_RATIO = 1.55  # of neighbouring distances there. Up to 1.6, some point past a mirror image's valley is a peak
+_POINTS_AROUND, _MOST_GROWTH = (
+    32,
+    40.0,
+)  # that grid has a multiple of so many points, and spans at most float64's digits
 # Where hills are narrower than the grid, every third point is a peak. This many in a row, this close, show that.
 _CROWDED_PEAKS, _CROWDED_POINTS = 4, 16
 _SHARP = 1.0  # nats above the mean of its neighbours, from which a peak counts towards that
@@ -44,10 +50,17 @@ class Grid:
     growth: Tensor | None = None
 
     @staticmethod
-    def around(mode: Tensor, sd: Tensor, prior_spread: Tensor) -> "Grid":
-        """Fine near a mode and coarse far from it, for neighbours that the prior's own grid cannot tell from it."""
+    def around(mode: Tensor, sd: Tensor, prior_spread: Tensor) -> Iterator[tuple[Tensor, "Grid"]]:
+        """Fine near a mode and coarse far from it, for neighbours that the prior's own grid cannot tell from it.
+
+        Yields the data sets that need equally many points, with their grid.
+        """
         scale = torch.minimum(_NEAREST * sd, prior_spread)
-        return Grid(mode, scale, _POINTS_AROUND, (REACH * prior_spread / scale).amax(0).asinh())
+        growth = (REACH * prior_spread / scale).amax(0).asinh().clamp(max=_MOST_GROWTH)
+        counts = _POINTS_AROUND * (2 * growth / math.log(_RATIO) / _POINTS_AROUND).ceil().long()
+        for points in counts.unique().tolist():
+            sets = (counts == points).nonzero()[:, 0]
+            yield sets, Grid(mode, scale, points, growth)[sets]
 
     def __getitem__(self, sets: Tensor | slice) -> "Grid":
         growth = None if self.growth is None else self.growth[sets]

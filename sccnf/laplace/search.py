@@ -18,7 +18,7 @@ from sccnf.laplace import scoring
 from sccnf.laplace.components import MODE, Landmarks
 from sccnf.laplace.curvature import Curvature, information_of, sparsity_of
 from sccnf.laplace.profiles import trace_profiles
-from sccnf.laplace.scans import Grid, scan
+from sccnf.laplace.scans import Grid, Peaks, scan
 from sccnf.laplace.sweeps import sweep
 
 
@@ -229,27 +229,29 @@ class _Search:
         ranks, everyone = modes.ranks(modes.log_mass, len(self.target)), self.target.everyone()
         found, is_crowded = [modes[:0]], torch.zeros_like(grids, dtype=torch.bool)
 
-        def scan_from(base: Tensor, sets: Tensor, name: object, most: int, sd: Tensor | None = None) -> None:
-            """``sd`` is that of a base which is a mode."""
+        every_shade = torch.arange(len(grids), device=grids.device)
+
+        def climb_peaks(sets: Tensor, own: _Search, peaks: Peaks) -> None:
+            ends = own._climb(peaks.u, peaks.exists)
+            found.append(replace(ends, owner=sets[ends.owner]))
+
+        def scan_the_prior(base: Tensor, sets: Tensor, name: object, most: int, is_mode: bool) -> None:
             for places, points, shades in _alike(grids[:, sets]):
                 own = self._of(sets[places], name, points)
-                grid = Grid(own.centre, own.spread, points)
-                peaks = scan(own.target, base[:, places], grid, shades, most, is_mode=sd is not None)
+                peaks = scan(own.target, base[:, places], Grid(own.centre, own.spread, points), shades, most, is_mode)
                 is_crowded[:, sets[places]] |= peaks.is_crowded
-                ends = own._climb(peaks.u, peaks.exists)
-                found.append(replace(ends, owner=sets[places][ends.owner]))
-            if sd is not None and len(sets):
-                own, shades = self._of(sets, name), torch.arange(len(grids), device=sets.device)
-                peaks = scan(own.target, base, Grid.around(base, sd, own.spread), shades, most, is_mode=True)
-                ends = own._climb(peaks.u, peaks.exists)
-                found.append(replace(ends, owner=sets[ends.owner]))
+                climb_peaks(sets[places], own, peaks)
 
         for number, base in enumerate(self._strata(size.bases).unbind(1)):
-            scan_from(base, everyone, ("prior", number), max(1, size.peaks // 8))
+            scan_the_prior(base, everyone, ("prior", number), max(1, size.peaks // 8), is_mode=False)
         for rank in range(size.bases):
-            chosen = modes[ranks == rank]
-            chosen = chosen[chosen.owner.argsort()]
-            scan_from(chosen.centre, chosen.owner, ("mode", rank), size.peaks, chosen.variances.sqrt())
+            bases = modes[ranks == rank]
+            bases = bases[bases.owner.argsort()]
+            scan_the_prior(bases.centre, bases.owner, ("mode", rank), size.peaks, is_mode=True)
+            for places, grid in Grid.around(bases.centre, bases.variances.sqrt(), self.spread[:, bases.owner]):
+                own = self._of(bases.owner[places], "around", rank)
+                peaks = scan(own.target, grid.origin, grid, every_shade, size.peaks, is_mode=True)
+                climb_peaks(bases.owner[places], own, peaks)
         return Landmarks.joined(found), is_crowded
 
     def _strata(self, count: int) -> Tensor:

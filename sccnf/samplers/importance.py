@@ -159,7 +159,10 @@ def draw_until(
             if before is not None:
                 u, log_weights = torch.cat([before[0][..., part], u], 1), torch.cat([before[1][:, part], log_weights])
             sample, is_hopeless = covered(_judged(sets[part], u, log_weights, settings))
-            is_hopeless |= (sample.weights.ess * budget * first < settings.ess * stop) | (2 * stop > budget * first)
+            # An ESS grows like the draws, or like their square if one lucky draw holds it down. Only the last
+            # proposal, whose failure is dear, gets some benefit of that doubt.
+            growth = (budget * first / stop) ** (1.5 if is_last else 1)
+            is_hopeless |= (sample.weights.ess * growth < settings.ess) | (2 * stop > budget * first)
             is_done = sample.passed | sample.unsolved | is_hopeless
             if is_done.any():
                 yield sample[is_done]

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from sccnf.backends.batching import select
-from sccnf.laplace.components import Gaussians
+from sccnf.laplace.components import Gaussians, Landmarks
+from sccnf.samplers.coverage import lies_beyond
 from sccnf.samplers.hamiltonian import Mover
 from sccnf.samplers.importance import Sample
 from sccnf.samplers.mixture import Mixture
@@ -46,10 +47,11 @@ class _Run:
         return _Run(*(select(x, sets) for x in vars(self).values()))
 
 
-def run_smc(reference: Mixture, metrics: list[Gaussians], ess: int) -> Iterator[Sample]:
+def run_smc(reference: Mixture, metrics: list[Gaussians], landmarks: Landmarks, ess: int) -> Iterator[Sample]:
     """Anneal from ``reference`` to the posterior, doubling a data set's islands while that may reach the ``ess``.
 
-    ``metrics`` has a first guess at the posterior's shape for each of ``Mover.reparameterisations``.
+    ``metrics`` has a first guess at the posterior's shape for each of ``Mover.reparameterisations``. To pass, the
+    particles must also reach as far as the mass of the ``landmarks`` does.
     """
     runs, active = list[_Run](), reference.target.everyone()
     while len(active):
@@ -57,6 +59,8 @@ def run_smc(reference: Mixture, metrics: list[Gaussians], ess: int) -> Iterator[
             own = replace(reference, target=reference.target.fork("run", len(runs)))[active]
             runs.append(_anneal(own, [metric[active] for metric in metrics], particles(ess)))
         sample = _pooled(runs, ess).within(active)
+        is_short = lies_beyond(landmarks.of_sets(active, len(reference.target)), sample.u)
+        sample = replace(sample, passed=sample.passed & ~is_short)
         is_done = sample.passed | (sample.weights.ess * _MOST_RUNS < 0.5 * ess * len(runs)) | (len(runs) >= _MOST_RUNS)
         if is_done.any():
             yield sample[is_done]

@@ -13,7 +13,6 @@ from sccnf.laplace.components import MODE, Gaussians, Landmarks
 from sccnf.laplace.search import Survey, survey
 from sccnf.samplers import blocks, mixture, smc
 from sccnf.samplers.adaptation import adapt, pilot_draws
-from sccnf.samplers.coverage import lies_beyond
 from sccnf.samplers.hamiltonian import Mover
 from sccnf.samplers.importance import Flow, FlowProposal, Proposal, Sample, coverage_of, draw_until, first_draws
 from sccnf.samplers.mixture import Components, Mixture
@@ -154,12 +153,11 @@ def _annealed(fitted: Mixture, shape: Gaussians, found: Survey, settings: Settin
     modes = found.landmarks[found.landmarks.traced == MODE]
     others = modes[modes.ranks(modes.log_mass, len(target)) > 0]
     coverage = replace(coverage_of(reference, others), log_total=modes.log_total(len(target)))
-    for sample in smc.run_smc(reference, metrics, settings.ess):
+    for sample in smc.run_smc(reference, metrics, found.landmarks, settings.ess):
         losses = coverage.losses(sample.sets, sample.u, sample.weights)
         is_lossy = sample.passed & losses.matter(len(sample.weights.normalised), minds_variances=False)
         is_impossible = sample.weights.log_evidence == -math.inf
-        is_short = lies_beyond(found[sample.sets].landmarks, sample.u)
-        sample = replace(sample, passed=sample.passed & ~is_lossy & ~is_short)
+        sample = replace(sample, passed=sample.passed & ~is_lossy)
         for chosen, reason in (
             (is_lossy, _TOO_MANY_MODES),
             (is_impossible, IMPOSSIBLE),

@@ -141,9 +141,7 @@ def test_a_mistake_gets_a_message_and_its_exit_status(run, arguments, status, me
 def test_every_example_answers_its_table(run, model):
     (table,) = (EXAMPLES / "data").glob(f"{model.stem}.*")
     status, out, _ = run("infer", model, table, "--steps", 20, "--ess", 100)
-    assert status == 0 and (pd.read_csv(io.StringIO(out))["verdict"] == "ok").mean() >= (
-        0.5 if "radial" in model.stem else 1
-    )
+    assert status == 0 and (pd.read_csv(io.StringIO(out))["verdict"] == "ok").all()
 
 
 @pytest.mark.parametrize("suffix", ["csv", "json", "npz"])

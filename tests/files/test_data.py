@@ -167,5 +167,5 @@ def test_masks_are_blank_and_rounding_does_not_uncensor():
 def test_a_long_table_gives_each_group_its_own_value(read):
     model = "size N\ninput g[N] in J\ninput u[J]\na ~ Normal(u, 1)\nobserve y ~ Normal(a[g], 1)"
     found = read("id,g,u,y\nA,b,5,1\nA,a,7,2\nB,b,5,1\nB,a,7,2\nB,b,,3\nC,a,1,1\nC,a,2,1\nD,NA,1,1\n", model=model)
-    assert (found["A"], found["B"]) == ([7, 5, 1, 2], [7, 5, 1, 2, 3])
+    assert (found["A"], found["B"]) == ([7, 5, 1, 2, 1, 0], [7, 5, 1, 2, 3, 1, 0, 1])  # u, y, then the groups
     assert found["C"] == "u changes within one group" and "g[0] is blank" in found["D"]

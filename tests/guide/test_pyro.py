@@ -150,7 +150,7 @@ def test_augmenting_dimensions_keep_the_weights_exact():
 
 
 def test_an_exact_guide_gives_importance_equal_weights_for_each_data_set_that_it_is_called_with():
-    guide = sccnf.train(sccnf.compile_source(NORMAL), steps=0)
+    guide = sccnf.train(sccnf.compile_source(NORMAL), steps=0, start="anchor")
     importance = Importance(guide.model.to_pyro(), guide.to_pyro(), num_samples=5)
     for y in ([6.0, 5.0, 7.0], [-8.0, -6.0, -5.0]):  # far from every starting point, so that the climb takes its step
         expected = gaussian(np.eye(3) + 1, np.ones(3), y)[0]

@@ -80,7 +80,7 @@ def test_an_exact_guide_passes_with_the_figures_of_the_closed_form(exact):
 
 @pytest.mark.parametrize(("shift", "scale"), [(0.5, 1.8), (0.0, 0.6)])
 def test_a_corrupted_guide_is_called_out_and_its_divergences_are_the_gaussian_ones(shift, scale):
-    report = distorted(trained(NORMAL), shift, scale).check(simulations=800)
+    report = distorted(trained(NORMAL), shift, scale).check(simulations=4000)
     found = report.as_dict()
     forward = math.log(scale) + (1 + shift**2) / (2 * scale**2) - 0.5
     backward = -math.log(scale) + (scale**2 + shift**2) / 2 - 0.5
