@@ -212,7 +212,7 @@ def _record(answers: Answers, batch: _Batch, outcome: stages.Outcome) -> None:
 def _record_answers(answers: Answers, rows: Array, group: Group, target: Target, sample: Sample) -> None:
     chosen = resample(sample.weights.normalised, predictive_check.DRAWS, target.fork("checks").uniforms(1, 1)[0, 0])
     some = sample.u.take_along_dim(chosen[None], 1)
-    reasons = np.array(cut_short(target, some))
+    reasons = np.array(cut_short(target, sample.u, sample.weights.normalised))
     answers.withhold(rows[reasons != ""], reasons[reasons != ""].tolist())
     kept = torch.as_tensor(np.flatnonzero(reasons == ""), device=target.device)
     if not len(kept):

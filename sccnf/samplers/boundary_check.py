@@ -9,37 +9,57 @@ import math
 import torch
 from torch import Tensor
 
+from sccnf.backends.batching import select
 from sccnf.backends.target import Target
+from sccnf.compiler.frontend.program import Site
 from sccnf.compiler.ir import functions as fn
 from sccnf.compiler.ir import queries
 from sccnf.compiler.ir.density import Density
 from sccnf.compiler.ir.distributions.continuous import Uniform
 from sccnf.compiler.ir.queries import Arrays
 from sccnf.compiler.ir.random import Random
+from sccnf.samplers.weights import resample
 
-_MOST_UNDEFINED = 1  # of the nudged draws
+_MOST_UNDEFINED = 1 / 40  # of the nudged draws; a flat posterior that ends at a wall has three times as many
+_FIRST_DRAWS, _FIRST_NUDGE = 16, 2.0  # a few long nudges clear most data sets
+_DRAWS, _NUDGE = 512, 0.5  # times the difference of two draws, so about 0.7 sd
 _FINEST_SPREAD = 1e-14  # of a value, which is a few dozen roundings
 _TRIED_DRAWS, _NAMED_CELLS = 64, 6
 
 
-def cut_short(target: Target, u: Tensor) -> list[str]:
-    """For data sets of one instance, each one's reason or nothing. ``u`` holds some equally weighted draws."""
-    instance, seeds = target.instance, target.fork("nudge").uniforms(1, u.shape[1])[0]
-    nudge = 0.5 * (u.roll(1, 1) - u.roll(2, 1))
-    inputs = {"u": u.repeat(1, 2, 1), "nudge": torch.cat([nudge, -nudge], 1), "seed": seeds.repeat(2, 1)}
-    reasons = [""] * len(target)
-    for site, is_undefined in reversed(target.run(_undefined, inputs, {}).items()):
-        for column in (is_undefined.sum(0) > _MOST_UNDEFINED).nonzero()[:, 0].tolist():
-            reasons[column] = (
-                f"line {site.span.line} is undefined or overflows for plausible values of the latents: "
-                "bound them with Truncated, or compute it more stably"
-            )
+def cut_short(target: Target, u: Tensor, weights: Tensor) -> list[str]:
+    """For the weighted draws of data sets of one instance, each one's reason or nothing."""
+    reasons, few = [""] * len(target), _resampled(target, u, weights, _FIRST_DRAWS)
+    is_suspect = torch.zeros_like(target.keys, dtype=torch.bool)
+    for share in _undefined_shares(target, few, _FIRST_NUDGE).values():
+        is_suspect |= share > 0
+    if len(suspects := is_suspect.nonzero()[:, 0]):
+        many = _resampled(target[suspects], select(u, suspects), select(weights, suspects), _DRAWS)
+        for site, share in reversed(_undefined_shares(target[suspects], many, _NUDGE).items()):
+            for column in suspects[share > _MOST_UNDEFINED].tolist():
+                reasons[column] = (
+                    f"line {site.span.line} is undefined or overflows for plausible values of the latents: "
+                    "bound them with Truncated, or compute it more stably"
+                )
     if not target.nodes:
         return reasons
-    for node, column in (u.std(1) < _FINEST_SPREAD * u.abs().amax(1)).nonzero().tolist():
-        name = instance.graph.latents.name(int(instance.mask.latents[node]))
+    for node, column in (few.std(1) < _FINEST_SPREAD * few.abs().amax(1)).nonzero().tolist():
+        name = target.instance.graph.latents.name(int(target.instance.mask.latents[node]))
         reasons[column] = f"the posterior of {name} is narrower than float64 can resolve: check the data's units"
     return reasons
+
+
+def _resampled(target: Target, u: Tensor, weights: Tensor, count: int) -> Tensor:
+    """Equally weighted draws, in random order."""
+    offsets, ranks = target.fork("boundary").uniforms(1, count + 1)[0].split([1, count])
+    return u.take_along_dim(resample(weights, count, offsets[0]).gather(0, ranks.argsort(0))[None], 1)
+
+
+def _undefined_shares(target: Target, u: Tensor, size: float) -> dict[Site, Tensor]:
+    """For each site, the share of each data set's draws at which it is undefined once they are nudged either way."""
+    seeds, nudge = target.fork("nudge").uniforms(1, u.shape[1])[0], size * (u.roll(1, 1) - u.roll(2, 1))
+    inputs = {"u": u.repeat(1, 2, 1), "nudge": torch.cat([nudge, -nudge], 1), "seed": seeds.repeat(2, 1)}
+    return {site: is_undefined.mean(0) for site, is_undefined in target.run(_undefined, inputs, {}).items()}
 
 
 def _undefined(density: Density, given: Arrays) -> Arrays:

@@ -155,8 +155,8 @@ def _annealed(fitted: Mixture, shape: Gaussians, found: Survey, settings: Settin
     coverage = replace(coverage_of(reference, others), log_total=modes.log_total(len(target)))
     for sample in smc.run_smc(reference, metrics, found.landmarks, settings.ess):
         losses = coverage.losses(sample.sets, sample.u, sample.weights)
-        is_lossy = sample.passed & losses.matter(len(sample.weights.normalised), minds_variances=False)
         is_impossible = sample.weights.log_evidence == -math.inf
+        is_lossy = ~is_impossible & losses.matter(len(sample.weights.normalised), minds_variances=False)
         sample = replace(sample, passed=sample.passed & ~is_lossy)
         for chosen, reason in (
             (is_lossy, _TOO_MANY_MODES),

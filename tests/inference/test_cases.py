@@ -277,7 +277,9 @@ def test_smc_gives_the_same_answers(case, monkeypatch):
     ],
 )
 def test_a_posterior_that_an_undefined_region_cuts_short_is_withheld(source, y):
-    check_withheld(infer(source, {"y": y}, ess=400), 0, "unreliable", "line 2 is undefined or overflows")
+    result = infer(source, {"y": np.full(200, y)}, ess=400)
+    check_withheld(result, 0, "unreliable", "line 2 is undefined or overflows")
+    assert result.verdicts == {"unreliable": 200}
 
 
 def test_a_report_that_reads_a_blank_is_blank():
