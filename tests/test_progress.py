@@ -1,6 +1,7 @@
 """Progress shows even while one long call makes none."""
 
 import io
+import subprocess
 import sys
 import threading
 
@@ -24,3 +25,8 @@ def test_a_stopwatch_keeps_being_drawn_while_its_caller_is_blocked(monkeypatch):
     with stopwatch("calibrating", shown=True):
         assert screen.drawn.acquire(timeout=30) and screen.drawn.acquire(timeout=30)
     assert "\n" not in screen.getvalue()
+
+
+def test_progress_can_show_before_torch_is_loaded():
+    code = "import sys, sccnf.cli.infer, sccnf.progress, sccnf.compiler.driver; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

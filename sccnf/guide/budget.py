@@ -23,7 +23,8 @@ class JobCosts:
 
     Attributes:
         halving_steps: h.
-        small_price: a, for a model with up to ``small_nodes`` latents. It grows as the root of their number.
+        small_price: a, for a model with up to ``small_nodes`` latents; measured, 0.3 to 1. It grows as their number to
+            the power 1.5: hierarchies of 10 and 103 latents gave 3 and about 50.
         large_nodes: Beyond this a falls as fast again, since the samplers then owe less and less to the flow.
         ode_factor: On a. Solving dwarfs the network, and a data set needs more solves than a step does.
         overhead: What it costs to train at all.
@@ -33,7 +34,7 @@ class JobCosts:
     halving_steps: float = 12.0
     small_price: float = 0.5
     small_nodes: int = 5
-    large_nodes: int = 64
+    large_nodes: int = 100
     ode_factor: float = 3.0
     overhead: float = 20.0
     worst_kl: float = 16.0
@@ -41,7 +42,7 @@ class JobCosts:
     def price(self, instance: Instance) -> float:
         """The model's a."""
         nodes = max(self.small_nodes, len(instance.mask))
-        price = self.small_price * math.sqrt(min(nodes, self.large_nodes**2 / nodes) / self.small_nodes)
+        price = self.small_price * (min(nodes, self.large_nodes**2 / nodes) / self.small_nodes) ** 1.5
         return price * self.ode_factor if instance.ode_states else price
 
     def best_steps(self, rows: int, price: float, kl: float) -> int:

@@ -27,6 +27,7 @@ _PROBES = (-2.0, 2.0)
 _MOST_PROBED = 12
 _LEAST_FEATURE_SPREAD = 0.125
 _SCALED_VALUES, _FEWEST_SCALED_SETS = 200_000, 128  # the data that one scaler is fitted to
+_CLIMBED_NODES, _FEWEST_CLIMBS = 16_384, 32  # the same for the scaler of the Laplace features
 
 
 @dataclass(frozen=True)
@@ -142,7 +143,8 @@ class Preparation(nn.Module):
             self.least_squares.fit(features, standard, indices.families)
         if self.has_laplace_start:
             some = simulated if is_scarce else typical
-            self._fit_laplace_scaler(indices, some[:, : min(256, self._sets_at_once(indices))], table is not None)
+            sets = min(256, self._sets_at_once(indices), max(_FEWEST_CLIMBS, _CLIMBED_NODES // len(indices)))
+            self._fit_laplace_scaler(indices, some[:, :sets], table is not None)
 
     def _fit_data_scalers(
         self, indices: GraphIndices, typical: Tensor, simulated: Tensor, table: Group | None, is_input: Tensor
