@@ -1,7 +1,10 @@
 """Answer generated models with default settings, and hold every `ok` row against its exact posterior."""
 
 import argparse
+import multiprocessing
 import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -22,6 +25,22 @@ def print_bad_rows(problem: Problem, summary: pd.DataFrame, score: scoring.Score
     print()
 
 
+def audit(options: argparse.Namespace, seed: int) -> tuple[scoring.Score, float, float]:
+    """One model's score, and the CPU seconds of its answers and of its truths."""
+    torch.set_num_threads(1)
+    started = time.process_time()
+    problem = generator.generate(seed, options.rows)
+    exact = truth.cached(problem, truth.Settings(), options.cache, generator.VERSION)
+    truth_seconds = time.process_time() - started
+    summary, seconds = scoring.answer(problem)
+    score = scoring.judge(summary, exact)
+    if options.verbose or len(score.wrong) or len(score.withheld):
+        print(f"seed {seed}, {problem.kind}, {seconds:.1f} s: {scoring.describe(score)}", flush=True)
+    if options.verbose:
+        print_bad_rows(problem, summary, score, options.examples)
+    return score, seconds, truth_seconds
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.audit", description=__doc__)
     parser.add_argument("--first-seed", type=int, default=0)
@@ -31,30 +50,18 @@ def main() -> None:
     parser.add_argument("--verbose", action="store_true", help="print each model, and its bad rows with their data")
     parser.add_argument("--examples", type=int, default=10, help="wrong rows, and withheld ones, that --verbose prints")
     parser.add_argument("--cache", type=Path, default=Path("out/audit"), help="the folder for the truths")
-    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--jobs", type=int, default=1, help="how many models run at once")
     options = parser.parse_args()
-    if min(options.models, options.rows, options.threads) < 1 or min(options.only or [options.first_seed]) < 0:
-        parser.error("--models, --rows and --threads must be positive, and seeds must not be negative")
-    torch.set_num_threads(options.threads)
+    if min(options.models, options.rows, options.jobs) < 1 or min(options.only or [options.first_seed]) < 0:
+        parser.error("--models, --rows and --jobs must be positive, and seeds must not be negative")
     print(f"sccnf from {Path(sccnf.__file__).parent}, generator {generator.VERSION}", flush=True)
 
-    scores = []
-    truth_seconds = sccnf_seconds = 0.0
-    for seed in options.only or range(options.first_seed, options.first_seed + options.models):
-        started = time.process_time()
-        problem = generator.generate(seed, options.rows)
-        exact = truth.cached(problem, truth.Settings(), options.cache, generator.VERSION)
-        truth_seconds += time.process_time() - started
-        summary, seconds = scoring.answer(problem)
-        sccnf_seconds += seconds
-        score = scoring.judge(summary, exact)
-        scores.append(score)
-        if options.verbose or len(score.wrong) or len(score.withheld):
-            print(f"seed {seed}, {problem.kind}, {seconds:.1f} s: {scoring.describe(score)}", flush=True)
-        if options.verbose:
-            print_bad_rows(problem, summary, score, options.examples)
+    seeds = options.only or range(options.first_seed, options.first_seed + options.models)
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        scores, in_sccnf, for_truths = zip(*pool.map(partial(audit, options), seeds), strict=True)
 
-    figures = scoring.totals(scores) | {"CPU seconds": f"{sccnf_seconds:.1f} in sccnf, {truth_seconds:.1f} for truths"}
+    figures = scoring.totals(list(scores))
+    figures["CPU seconds"] = f"{sum(in_sccnf):.1f} in sccnf, {sum(for_truths):.1f} for truths"
     for label, figure in figures.items():
         print(f"{label:>32}: {figure}")
 

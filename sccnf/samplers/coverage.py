@@ -7,7 +7,7 @@ so much of its mass is *lost*. More draws lose less.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ _MOST_OF_THE_WEIGHT = 1 / 64  # for one draw; at an ESS of 400, the heaviest rar
 _MOST_OF_A_VARIANCE = 1 / 12  # about the Monte Carlo error of a Gaussian's variance at that ESS
 _MOST_LOST_MASS = 0.004  # moves a 5% quantile by 0.04 sd, which is 0.4 of its Monte Carlo error
 _MOST_LOST_VARIANCE = 0.02  # lowers an sd by 1%
-_MOST_LANDMARKS = 1 << 15
+_MOST_LANDMARKS = 1 << 10  # the heaviest; as many again stand for all the rest
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,11 @@ class Coverage:
     @staticmethod
     def of(target: Target, landmarks: Landmarks, log_density: Callable[[Tensor, Tensor], Tensor]) -> "Coverage":
         """``log_density`` is the proposal's, from some data sets' places and their points."""
-        sets, order = len(target), landmarks.owner.argsort(stable=True)
+        sets, log_total = len(target), landmarks.log_total(len(target))
+        landmarks = _thinned(landmarks, sets)
+        order = landmarks.owner.argsort(stable=True)
         log_weights, values = torch.zeros_like(landmarks.log_prob), torch.zeros_like(landmarks.centre)
-        for chosen, table in landmarks.tables(sets, landmarks.log_mass, _MOST_LANDMARKS, 16 * target.nodes):
+        for chosen, table in landmarks.tables(sets, landmarks.log_mass, 2 * _MOST_LANDMARKS, 16 * target.nodes):
             if (table < 0).all():
                 continue
             points = select(landmarks.centre, table.clamp(min=0).flatten()).unflatten(1, table.shape)
@@ -62,7 +64,7 @@ class Coverage:
         starts = torch.nn.functional.pad(landmarks.owner.bincount(minlength=sets).cumsum(0), (1, 0))
         flat = (log_weights.nan_to_num(math.inf), landmarks.log_mass, landmarks.traced, values)
         log_weights, log_mass, traced, values = (select(x, order) for x in flat)
-        return Coverage(target, starts, log_weights, log_mass, traced, values, landmarks.log_total(sets))
+        return Coverage(target, starts, log_weights, log_mass, traced, values, log_total)
 
     def losses(self, sets: Tensor, u: Tensor, weights: Weights) -> "Losses":
         """For the weighted draws ``u`` of some data sets."""
@@ -104,6 +106,16 @@ class Losses:
         lost_variance = self.mass * self.squares * (1 - draws / needed).clamp(min=0)
         mass, variance = (_worst(x, self.owner, self.traced, self.sets) for x in (lost_mass[None], lost_variance))
         return (mass > _MOST_LOST_MASS) | (variance > _MOST_LOST_VARIANCE)
+
+
+def _thinned(landmarks: Landmarks, sets: int) -> Landmarks:
+    """A systematic sample by mass, since a mixture of n landmarks would cost n² to test at all of them."""
+    counts = landmarks.owner.bincount(minlength=sets)
+    if not (counts > 2 * _MOST_LANDMARKS).any():
+        return landmarks
+    beyond = landmarks.ranks(landmarks.log_mass, sets) - _MOST_LANDMARKS
+    strides = torch.where(beyond < 0, 1, ((counts - 1) // _MOST_LANDMARKS).clamp(min=1)[landmarks.owner])
+    return replace(landmarks, log_mass=landmarks.log_mass + strides.double().log())[beyond % strides == 0]
 
 
 def lies_beyond(landmarks: Landmarks, u: Tensor) -> Tensor:
