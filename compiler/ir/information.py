@@ -20,6 +20,7 @@ from sccnf.compiler.ir import functions as fn
 from sccnf.compiler.ir.arrays import Array, Operand, Read, lift, zeros
 from sccnf.compiler.ir.density import Density, Joint, Term, batch_shape, impossible_if_undefined
 from sccnf.compiler.ir.derivatives import Flags, Linearisation
+from sccnf.compiler.ir.distributions.continuous import Normal
 from sccnf.compiler.ir.matrices import Library, Loops
 from sccnf.compiler.ir.sparse import Sparsity
 
@@ -103,10 +104,19 @@ class Information:
         pairs = sum(width**2 for width in widths) + sum(len(x) * max(map(len, x)) ** 2 for x in scopes)
         return density.program.has_density and len(mask) > 0 and pairs <= _MOST_PAIRS
 
-    def at(self, density: Density, u: Read, data: Array, prior_spread: Array, prior_power: Operand = 1.0) -> Local:
+    def at(
+        self,
+        density: Density,
+        u: Read,
+        data: Array,
+        prior_spread: Array,
+        prior_power: Operand = 1.0,
+        sees_residuals: bool = False,
+    ) -> Local:
         """``u`` must be all of a buffer. The continuous latents' priors are raised to the ``prior_power``.
 
-        A latent without a proxy counts as a Gaussian of its ``prior_spread``.
+        A latent without a proxy counts as a Gaussian of its ``prior_spread``. If it ``sees_residuals``, a Normal
+        observation's information on its log scale is the observed 2 r², and not the expected 2.
         """
         algebra = density.numerics.algebra
         if isinstance(algebra, Loops):
@@ -132,6 +142,9 @@ class Information:
             for x, width, weight in root.parts(term):
                 if x not in tangents:
                     continue
+                if sees_residuals and site.is_data and x is root.scale and isinstance(term.formulas, Normal):
+                    assert term.value is not None
+                    width = width / abs(term.formulas.standard(term.value))
                 if site.is_data:
                     nodes, moves = self.scopes[site], moves_location if x is root.moved else moves_scale
                     moves[nodes[np.append(moved_by[x][self.sparsity.colours], False)[nodes]]] = True

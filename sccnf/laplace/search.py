@@ -139,7 +139,7 @@ class _Search:
 
     def _explore(self, ends: Landmarks, known: Landmarks, size: Round) -> tuple[Landmarks, Landmarks]:
         """Sweep and switch discrete states from each data set's heaviest mode. Returns the new modes and profiles."""
-        modes, nodes = Landmarks.joined([known[known.traced == MODE], ends]), _traced_nodes(self.target)
+        modes, nodes = Landmarks.joined([known[known.traced == MODE], ends]), global_nodes(self.target)
         best = modes[modes.ranks(modes.log_mass, len(self.target)) == 0]
         best = best[best.owner.argsort()]
         own = self._of(best.owner, "best")
@@ -288,7 +288,7 @@ class _Search:
 
     def _trace(self, new: Landmarks, known: Landmarks) -> tuple[Landmarks, Landmarks]:
         """Trace the heaviest new modes in turn. An end that lies on a profile was a climb that stalled on its ridge."""
-        sets, nodes = len(self.target), _traced_nodes(self.target)
+        sets, nodes = len(self.target), global_nodes(self.target)
         if not len(nodes):
             return new, new[:0]
         done, profiles = [new[:0]], [new[:0]]
@@ -323,7 +323,8 @@ def _alike(grids: Tensor) -> Iterator[tuple[Tensor, int, Tensor]]:
             yield (which == number).nonzero()[:, 0], points, (pattern == points).nonzero()[:, 0]
 
 
-def _traced_nodes(target: Target) -> Tensor:
+def global_nodes(target: Target) -> Tensor:
+    """Those that belong to no plate. Only they are swept and traced."""
     instance = target.instance
     origins = np.array([instance.graph.latents.site(latent).span.start for latent in instance.mask.latents.tolist()])
     _, which, counts = np.unique(origins, return_inverse=True, return_counts=True)

@@ -13,6 +13,7 @@ class Settings:
     Attributes:
         ess: The effective sample size that an answer needs.
         rounds: Those of the search for mass.
+        nested_budget: For the nested Laplace approximation of a model with a plate of latents.
         mixture_budget: For the flow together with the search's Gaussians.
         adapted_budget: For that mixture after at most so many ``adaptations`` by EM.
         most_components: Of the search's Gaussians, the heaviest that a mixture takes.
@@ -22,6 +23,7 @@ class Settings:
     ess: int = 400
     rounds: tuple[Round, ...] = ROUNDS
     flow_budget: int = 8
+    nested_budget: int = 32
     mixture_budget: int = 8
     adapted_budget: int = 64
     adaptations: int = 12

@@ -10,12 +10,22 @@ from torch import Tensor
 from sccnf.backends.batching import sets_at_once
 from sccnf.backends.target import Target
 from sccnf.laplace.components import MODE, Gaussians, Landmarks
-from sccnf.laplace.search import Survey, survey
+from sccnf.laplace.search import Survey, global_nodes, survey
 from sccnf.samplers import blocks, mixture, smc
 from sccnf.samplers.adaptation import adapt, pilot_draws
 from sccnf.samplers.hamiltonian import Mover
-from sccnf.samplers.importance import Flow, FlowProposal, Proposal, Sample, coverage_of, draw_until, first_draws
+from sccnf.samplers.importance import (
+    Flow,
+    FlowProposal,
+    Proposal,
+    Sample,
+    batch_size,
+    coverage_of,
+    draw_until,
+    first_draws,
+)
 from sccnf.samplers.mixture import Components, Mixture
+from sccnf.samplers.nested import NestedLaplace
 from sccnf.samplers.reparameterisations import Centred, FlowNoise, NonCentred, Reparameterisation, is_hierarchical
 from sccnf.samplers.settings import Settings
 
@@ -60,15 +70,13 @@ def answer(target: Target, flow: Flow | None, settings: Settings) -> Iterator[Ou
         rest = yield from _try(FlowProposal(target, flow)[rest], found, rest, settings, settings.flow_budget, "flow")
     if is_split:
         rest = torch.cat([rest, found.is_unfinished.nonzero()[:, 0]]).sort().values
-    if not len(rest):
+        if len(rest):
+            yield from (outcome.within(rest) for outcome in _by_blocks(target[rest], settings))
         return
-    if is_split:
-        outcomes = _by_blocks(target[rest], settings)
-    else:
-        outcomes = _by_mixtures(
-            target[rest], flow[rest] if flow is not None and flow.has_closed_form else None, found[rest], settings
-        )
-    yield from (outcome.within(rest) for outcome in outcomes)
+    rest = yield from _nested(target, found, rest, settings)
+    if len(rest):
+        component = flow[rest] if flow is not None and flow.has_closed_form else None
+        yield from (outcome.within(rest) for outcome in _by_mixtures(target[rest], component, found[rest], settings))
 
 
 def _try(
@@ -83,6 +91,20 @@ def _try(
         if sample.passed.any():
             yield Outcome(sample[sample.passed].within(sets), method)
     return torch.cat(failed).sort().values
+
+
+def _nested(target: Target, found: Survey, sets: Tensor, settings: Settings) -> Generator[Outcome, None, Tensor]:
+    """As ``_try``, with a nested Laplace approximation if the model has global latents over a plate."""
+    nodes, modes = global_nodes(target), found.landmarks[found.landmarks.traced == MODE]
+    if not 0 < len(nodes) < target.nodes or not settings.nested_budget or not len(sets) or not len(modes):
+        return sets
+    best, failed = modes[modes.ranks(modes.log_mass, len(target)) == 0], []
+    table = sets.new_full((1, len(target)), -1)
+    table[0, best.owner] = torch.arange(len(best), device=sets.device)
+    for own in sets.split(batch_size(target, first_draws(settings.ess))):
+        proposal = NestedLaplace.fitted(target[own].fork("nested"), best.at(table[:, own]), found.spread[:, own], nodes)
+        failed.append((yield from _try(proposal, found, own, settings, settings.nested_budget, "adapted")))
+    return torch.cat(failed)
 
 
 def _by_mixtures(target: Target, flow: Flow | None, found: Survey, settings: Settings) -> Iterator[Outcome]:

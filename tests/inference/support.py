@@ -8,9 +8,9 @@ from sccnf.results.shapes import Shapes
 from sccnf.samplers.settings import Settings
 
 #: No importance weights pass, so tempered SMC answers.
-ONLY_SMC = Settings(flow_budget=0, mixture_budget=0, adapted_budget=0)
+ONLY_SMC = Settings(flow_budget=0, nested_budget=0, mixture_budget=0, adapted_budget=0)
 #: The same from a reference that knows only the prior.
-BLIND_SMC = Settings(rounds=(), flow_budget=0, mixture_budget=0, adapted_budget=0, adaptations=0)
+BLIND_SMC = Settings(rounds=(), flow_budget=0, nested_budget=0, mixture_budget=0, adapted_budget=0, adaptations=0)
 
 
 def infer_with(settings, guide, data, ess=400):
