@@ -113,14 +113,16 @@ class Landmarks(Gaussians):
         ranks[order] = torch.arange(len(order), device=order.device) - (counts.cumsum(0) - counts)[self.owner[order]]
         return ranks
 
-    def tables(self, sets: int, merit: Tensor, most: int, numbers_for_each: int) -> Iterator[tuple[Tensor, Tensor]]:
+    def tables(
+        self, sets: int, merit: Tensor, most: int, numbers_for_each: int, fewest: int = 2
+    ) -> Iterator[tuple[Tensor, Tensor]]:
         """Data sets that have about equally many, with a (slots, sets) table of them by ``merit``; -1 is empty.
 
-        The slots are a power of two that depends on the data set alone, and are at most ``most``. Each table
+        The slots are a power of two that depends on the data set alone, from ``fewest`` to ``most``. Each table
         has few enough data sets to keep this many numbers for each slot.
         """
         ranks = self.ranks(merit, sets)
-        slots = 2 ** self.owner.bincount(minlength=sets).clamp(2, most).double().log2().ceil().long()
+        slots = 2 ** self.owner.bincount(minlength=sets).clamp(min(fewest, most), most).double().log2().ceil().long()
         for count in slots.unique().tolist():
             for chosen in (slots == count).nonzero()[:, 0].split(sets_at_once(count * numbers_for_each, ranks.device)):
                 columns = torch.full_like(slots, -1).index_copy(

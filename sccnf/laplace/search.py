@@ -57,26 +57,30 @@ class Survey:
     """What a search has found. ``centre`` and ``spread`` describe each data set's prior, as (nodes, sets).
 
     Attributes:
+        is_simple: The first round found one mode, and no long ridge.
         is_unfinished: The last round was still finding mass.
     """
 
     landmarks: Landmarks
     centre: Tensor
     spread: Tensor
+    is_simple: Tensor
     is_unfinished: Tensor
 
     def __getitem__(self, sets: Tensor) -> "Survey":
         landmarks = self.landmarks.of_sets(sets, len(self.is_unfinished))
-        return Survey(landmarks, self.centre[:, sets], self.spread[:, sets], self.is_unfinished[sets])
+        return Survey(
+            landmarks, self.centre[:, sets], self.spread[:, sets], self.is_simple[sets], self.is_unfinished[sets]
+        )
 
 
 def survey(target: Target, hints: Sequence[Tensor], rounds: tuple[Round, ...] = ROUNDS) -> Survey:
     """``hints`` are starts besides the search's own, each shaped (nodes, starts, sets)."""
     sets, active = len(target), target.everyone()
     centre, spread = _prior_scale(target.fork("prior"))
-    found = Landmarks.none(target)
+    found, is_simple = Landmarks.none(target), torch.ones_like(active, dtype=torch.bool)
     if not rounds or not Curvature.is_affordable(target.instance):
-        return Survey(found, centre, spread, torch.zeros_like(active, dtype=torch.bool))
+        return Survey(found, centre, spread, is_simple, ~is_simple)
 
     shades = int(sparsity_of(target.instance).colours.max()) + 1
     grids, is_unfinished = active.new_full((shades, sets), _FIRST_GRID), torch.ones_like(active, dtype=torch.bool)
@@ -93,8 +97,9 @@ def survey(target: Target, hints: Sequence[Tensor], rounds: tuple[Round, ...] = 
         grids[:, active] = torch.where(is_refined, finer, grids[:, active])
         is_unfinished[active] = goes_on | is_refined
         active = active[goes_on | is_refined]
+        is_simple[active] = False
     is_kept = found.log_mass > found.log_total(sets)[found.owner] + math.log(_WORTH_KEEPING)
-    return Survey(found[is_kept], centre, spread, is_unfinished)
+    return Survey(found[is_kept], centre, spread, is_simple, is_unfinished)
 
 
 def _prior_scale(target: Target) -> tuple[Tensor, Tensor]:

@@ -13,9 +13,10 @@ from sccnf.compiler.ir.density import Density
 from sccnf.compiler.ir.queries import Arrays
 from sccnf.compiler.ir.sparse import Factor, Sparsity
 from sccnf.laplace.components import Gaussians
+from sccnf.laplace.conditional import Conditional
 from sccnf.laplace.curvature import sparsity_of
 from sccnf.samplers.mixture import Components, Mixture, degrees_for, equally
-from sccnf.samplers.reparameterisations import Centred
+from sccnf.samplers.reparameterisations import Centred, Reparameterisation
 from sccnf.samplers.weights import effective_size, resample, temper
 
 _FOLLOWERS = 8  # components that start at good draws, to follow curved ridges
@@ -33,7 +34,8 @@ def adapt(mixture: Mixture, shape: Gaussians, rounds: int) -> Iterator[tuple[Ten
 
     A data set stops after two rounds in a row that gain little: one may be luck, if no draw fell where the fit is thin.
     """
-    target, draws = mixture.target, pilot_draws(mixture.target.nodes)
+    target, first = mixture.target, mixture.parts[0].coordinates
+    draws = pilot_draws(len(first.held) if isinstance(first, Conditional) else target.nodes)
     active = target.everyone()
     best, was_settled = torch.zeros_like(target.keys), torch.zeros_like(active, dtype=torch.bool)
     for turn in range(rounds):
@@ -57,14 +59,32 @@ def adapt(mixture: Mixture, shape: Gaussians, rounds: int) -> Iterator[tuple[Ten
 
 
 def _with_followers(mixture: Mixture, shape: Gaussians, u: Tensor, weights: Tensor) -> Mixture:
-    target = mixture.target
+    """They join each nested part in its coordinates, or if there is none, the mixture in centred ones."""
+    target, parts = mixture.target, []
     chosen = resample(weights, _FOLLOWERS, target.fork("followers").uniforms(1, 1)[0, 0])
     shapes = shape.mapped(lambda x: x.expand(*x.shape[:-2], _FOLLOWERS, -1))
-    centres = u.take_along_dim(chosen[None], 1)
-    followers = replace(shapes, centre=torch.where(centres.isfinite(), centres, shapes.centre))
-    part = equally(Centred(), followers, degrees_for(target), is_adaptive=True)
-    log_shares = torch.cat([mixture.log_shares, torch.full_like(mixture.log_shares[:1], math.log(0.5))])
-    return Mixture(target, (*mixture.parts, part), log_shares.log_softmax(0))
+    nested: list[Reparameterisation] = [x.coordinates for x in mixture.parts if isinstance(x.coordinates, Conditional)]
+    for coordinates in nested or [Centred()]:
+        centres = coordinates.from_latents(u.take_along_dim(chosen[None], 1), target)[0]
+        followers = replace(shapes, centre=torch.where(centres.isfinite(), centres, shapes.centre))
+        followers = _within(coordinates, target, followers)
+        parts.append(equally(coordinates, followers, degrees_for(target), is_adaptive=True))
+    added = mixture.log_shares.new_full((len(parts), len(target)), math.log(0.5 / len(parts)))
+    return Mixture(target, (*mixture.parts, *parts), torch.cat([mixture.log_shares, added]).log_softmax(0))
+
+
+def _within(coordinates: Reparameterisation, target: Target, gaussians: Gaussians) -> Gaussians:
+    """Nodes that the coordinates have standardised stay standard Normal, since fitting them would only add noise."""
+    if not isinstance(coordinates, Conditional):
+        return gaussians
+    is_held = coordinates.is_held()
+    parents = target.instance.tensor(sparsity_of(target.instance).parents)
+    is_kept = is_held[:, None] & torch.nn.functional.pad(is_held, (0, 1))[parents]
+    return Gaussians(
+        gaussians.centre.where(is_held[:, None, None], 0.0),
+        gaussians.variances.where(is_held[:, None, None], 1.0),
+        gaussians.slopes.where(is_kept[..., None, None], 0.0),
+    )
 
 
 def _refitted(mixture: Mixture, u: Tensor, weights: Tensor) -> Mixture:
@@ -78,7 +98,7 @@ def _refitted(mixture: Mixture, u: Tensor, weights: Tensor) -> Mixture:
     parts = []
     for part, x, own in zip(mixture.parts, places, claimed, strict=True):
         if part.is_adaptive:
-            gaussians = fitted(target, part.gaussians, x, own)
+            gaussians = _within(part.coordinates, target, fitted(target, part.gaussians, x, own))
             part = replace(part, gaussians=gaussians, log_shares=_defended(own.sum(1), part.log_shares))
         parts.append(part)
     totals = torch.stack([own.sum((0, 1)) for own in claimed])

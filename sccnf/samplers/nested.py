@@ -1,64 +1,47 @@
-"""A proposal for a few global latents over a large plate: a nested Laplace approximation (Rue et al. 2009).
-
-No fixed Gaussian fits a plate whose spread follows a global scale. Given the globals one does, so each draw of them
-gets a Laplace approximation of its own, from which the plate's latents are drawn.
+"""Proposals that draw only the nonlinear, global latents freely, and the rest from their Laplace approximation given
+those (Rue et al. 2009). What is left is a posterior of few dimensions, without thin ridges or funnels.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from sccnf.backends.target import Target
-from sccnf.compiler.ir import functions as fn
-from sccnf.compiler.ir import queries
-from sccnf.compiler.ir.arrays import Array, Operand
-from sccnf.compiler.ir.density import Density, impossible_if_undefined
 from sccnf.compiler.ir.distributions.continuous import LOG_ROOT_TWO_PI
-from sccnf.compiler.ir.queries import Arrays
-from sccnf.compiler.ir.repeat import repeat
-from sccnf.compiler.ir.sparse import Factor
-from sccnf.laplace.components import Gaussians, squared_distances
+from sccnf.laplace.components import Gaussians, Landmarks
+from sccnf.laplace.conditional import Conditional, marginal_sds
 from sccnf.laplace.curvature import information_of
+from sccnf.samplers import mixture
+from sccnf.samplers.mixture import Components, Mixture
 from sccnf.samplers.noise import noise_log_density, sobol_noise
-from sccnf.samplers.weights import effective_size, temper
+from sccnf.samplers.weights import effective_size, resample, temper
 
-_STEPS, _CLOSE_ENOUGH = 12, 0.1  # the second is a squared distance in sds, and costs that share of the ESS
-_PINNED = 1e100  # a precision that holds a node still
 _STRETCH = 0.5  # of the globals' tails, as in ``noise``; a scale's marginal often has an exponential one
 _WIDE_SHARE, _WIDENING = 0.25, 2.5  # so many draws go this much further, for the funnels among the globals
 _PILOTS, _PILOT_DRAWS, _DRAWS_FOR_A_GLOBAL = 6, 64, 16
 _GOOD_EFFICIENCY = 0.55
+_KERNELS = 64  # at landmarks
+_MOST_STATES = 4  # of the discrete latents, each of which has its own approximation
 
 
 @dataclass(frozen=True)
 class NestedLaplace:
-    """The ``globals`` are ``mean + root @ noise``, with shapes (sets, globals, 1) and (sets, globals, globals).
-
-    Attributes:
-        mode: Where each climb of the other nodes starts, (nodes, sets).
-        spread: That of the prior, (nodes, sets).
-    """
+    """For one mode. The held nodes are ``mean + root @ noise``, shaped (sets, held, 1) and (sets, held, held)."""
 
     target: Target
-    globals: Tensor
+    conditional: Conditional
     mean: Tensor
     root: Tensor
-    mode: Tensor
-    spread: Tensor
 
     @staticmethod
-    def fitted(target: Target, mode: Gaussians, spread: Tensor, nodes: Tensor) -> "NestedLaplace":
-        """Start from one Gaussian for each data set, and match the moments of the ``nodes``' Laplace marginal."""
-        arrays = {"variances": mode.variances, "slopes": mode.slopes}
-        sd = target.instance.run(_marginal_sds, arrays, {})["sd"][nodes, 0]
-        centre = mode.centre[:, 0]
-        own = NestedLaplace(target, nodes, centre[nodes].T[..., None].clone(), sd.T.diag_embed(), centre, spread)
-        draws = _PILOT_DRAWS * math.ceil(1 + len(nodes) * _DRAWS_FOR_A_GLOBAL / _PILOT_DRAWS)
-        active = target.everyone()
+    def fitted(target: Target, conditional: Conditional, mode: Gaussians) -> "NestedLaplace":
+        """Start from one Gaussian for each data set, and match the moments of the held nodes' Laplace marginal."""
+        held, active = list(conditional.held), target.everyone()
+        mean, sd = mode.centre[held, 0].T, marginal_sds(target, mode)[held, 0].T
+        own = NestedLaplace(target, conditional, mean[..., None].clone(), sd.diag_embed())
+        draws = _PILOT_DRAWS * math.ceil(1 + len(held) * _DRAWS_FOR_A_GLOBAL / _PILOT_DRAWS)
         for turn in range(_PILOTS):
             own.mean[active], own.root[active], efficiency = own[active]._pilot(turn, draws)
             active = active[efficiency < _GOOD_EFFICIENCY]
@@ -67,45 +50,44 @@ class NestedLaplace:
         return own
 
     def __getitem__(self, sets: Tensor) -> "NestedLaplace":
-        by_node = self.mode[:, sets], self.spread[:, sets]
-        return NestedLaplace(self.target[sets], self.globals, self.mean[sets], self.root[sets], *by_node)
+        return NestedLaplace(self.target[sets], self.conditional[sets], self.mean[sets], self.root[sets])
 
     def draw(self, start: int, stop: int) -> tuple[Tensor, Tensor]:
-        count = len(self.globals)
-        drawn = sobol_noise(self.target, count + self.target.nodes, start, stop)
-        u, log_density = self._with_globals(drawn["noise"][:count], drawn["uniform"])
-        found = self._conditional({"u": u, "noise": drawn["noise"][count:]})
-        return found["u"], log_density + found["log_density"]
+        x = self._standard(self.target, start, stop)
+        found = self.conditional.run(self.target, x, is_standard=True)
+        return found["moved"], self._log_density_of_held(x) + self._log_density_of_rest(x) - found["log_det"]
 
     def log_density(self, u: Tensor) -> Tensor:
-        offsets = u[self.globals].permute(2, 0, 1) - self.mean
+        x, log_det = self.conditional.from_latents(u, self.target)
+        return self._log_density_of_held(x) + self._log_density_of_rest(x) - log_det
+
+    def _standard(self, stream: Target, start: int, stop: int) -> Tensor:
+        """Draws in the conditional's coordinates. The held nodes get the first Sobol coordinates, which are best."""
+        held = list(self.conditional.held)
+        drawn = sobol_noise(stream, len(held) + stream.nodes, start, stop)
+        noise, x = (_STRETCH * drawn["noise"][: len(held)]).sinh() / _STRETCH, drawn["noise"][len(held) :]
+        noise = torch.where(drawn["uniform"] < _WIDE_SHARE, _WIDENING * noise, noise)
+        x[held] = (self.mean + self.root @ noise.permute(2, 0, 1)).permute(1, 2, 0)
+        return x
+
+    def _log_density_of_held(self, x: Tensor) -> Tensor:
+        offsets = x[list(self.conditional.held)].permute(2, 0, 1) - self.mean
         noise = torch.linalg.solve_triangular(self.root, offsets, upper=False).permute(1, 2, 0)
-        return self._log_density_of_globals(noise) + self._conditional({"u": u})["log_density"]
-
-    def _with_globals(self, normal: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
-        """The mode with its globals drawn from standard Normal noise, and their log density."""
-        noise = (_STRETCH * normal).sinh() / _STRETCH
-        noise = torch.where(uniform < _WIDE_SHARE, _WIDENING * noise, noise)
-        u = self.mode[:, None].repeat(1, noise.shape[1], 1)
-        u[self.globals] = (self.mean + self.root @ noise.permute(2, 0, 1)).permute(1, 2, 0)
-        return u, self._log_density_of_globals(noise)
-
-    def _log_density_of_globals(self, noise: Tensor) -> Tensor:
         usual = noise_log_density(noise, _STRETCH) + math.log1p(-_WIDE_SHARE)
         wide = noise_log_density(noise / _WIDENING, _STRETCH) + math.log(_WIDE_SHARE) - len(noise) * math.log(_WIDENING)
         return usual.logaddexp(wide) - self.root.diagonal(0, 1, 2).log().sum(1)
 
-    def _conditional(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        fixed = {"mode": self.mode, "spread": self.spread}
-        return self.target.rough.run(_given_globals, inputs, fixed, tuple(self.globals.tolist()))
+    def _log_density_of_rest(self, x: Tensor) -> Tensor:
+        rest = x[~self.conditional.is_held()]
+        return -0.5 * rest.square().sum(0) - LOG_ROOT_TWO_PI * len(rest)
 
     def _pilot(self, turn: int, draws: int) -> tuple[Tensor, Tensor, Tensor]:
         """A new ``mean`` and ``root``, and the share of the draws that were effective under the old ones."""
-        drawn = sobol_noise(self.target.fork("pilot", turn), len(self.globals), 0, draws)
-        u, log_density = self._with_globals(drawn["noise"], drawn["uniform"])
-        log_weights = (self._conditional({"u": u})["log_marginal"] - log_density).nan_to_num(-1e300, -1e300, -1e300)
+        x = self._standard(self.target.fork("pilot", turn), 0, draws)
+        log_marginal = self.conditional.run(self.target, x, is_standard=True)["log_marginal"]
+        log_weights = (log_marginal - self._log_density_of_held(x)).nan_to_num(-1e300, -1e300, -1e300)
         weights = (log_weights * temper(log_weights, draws / 4)).softmax(0).T[:, None]
-        values = u[self.globals].permute(2, 0, 1)
+        values = x[list(self.conditional.held)].permute(2, 0, 1)
         mean = (weights * values).sum(2, keepdim=True)
         root, failed = torch.linalg.cholesky_ex((weights * (values - mean)) @ (values - mean).mT)
         is_usable = ((failed == 0) & root.isfinite().all((1, 2)))[:, None, None]
@@ -113,59 +95,35 @@ class NestedLaplace:
         return mean.where(is_usable, self.mean), root.where(is_usable, self.root), efficiency
 
 
-def _marginal_sds(density: Density, given: Arrays) -> Arrays:
-    sparsity = information_of(density).sparsity
-    return {"sd": fn.sqrt(sparsity.rows(sparsity.covariance(Factor(given["variances"], given["slopes"])))[:, 0])}
+def nested_mixture(target: Target, conditional: Conditional, landmarks: Landmarks, centre: Tensor) -> Mixture:
+    """For any number of modes, from a table of ``landmarks`` and the prior's ``centre``.
 
-
-def _to_the_mean(density: Density, data: Array, mode: Array, variances: Array, slopes: Array) -> Array:
-    """A skewed plate's mean lies where the gradient is 0 on average. One sd to either side estimates that average."""
-    sparsity, factor = information_of(density).sparsity, Factor(variances, slopes)
-    sd = _marginal_sds(density, {"variances": variances, "slopes": slopes})["sd"].stored()
-    above, below = (
-        queries.log_joint_and_gradient(density, {"u": x.in_buffer(), "data": data})["gradient"]
-        for x in (mode + sd, mode - sd)
-    )
-    return fn.clip(fn.finite_or(sparsity.solve(factor, 0.5 * (above + below)), 0), -sd, sd)
-
-
-def _given_globals(density: Density, given: Arrays, held: tuple[int, ...]) -> Arrays:
-    """The Laplace approximation of the other nodes, given the ``held`` ones of `u`.
-
-    Returns a draw `u` from the `noise`, or else `u` as it is; its `log_density` under that Gaussian; and the held
-    nodes' `log_marginal`. The climb depends on them alone, so the density is exact however early the climb ends.
+    A good part of it draws the held nodes from about their prior, and so finds even mass that has no mode.
     """
-    information = information_of(density, for_search=True)
-    sparsity = information.sparsity
-    is_held = np.isin(np.arange(sparsity.size), held).astype(float)
+    is_held, degrees = conditional.is_held()[:, None, None], mixture.degrees_for(target)
 
-    def step(state: Sequence[Array], fixed: Sequence[Array]) -> list[Operand]:
-        _going, steps_left, u, *_ = state
-        data, spread = fixed
-        local = information.at(density, u.as_read(), data, spread, sees_residuals=True)
-        precision = local.precision.in_buffer()
-        sparsity.rows(precision)[:, 0].add(_PINNED * is_held + 1e-6 / fn.square(spread))
-        factor = sparsity.factorise(precision)
-        direction = fn.where(is_held, 0, sparsity.solve(factor, local.gradient)).stored()
-        decrement = (direction * local.gradient).sum().stored()
-        # The full step's gain gives the curvature along it, and so the best length.
-        gain = impossible_if_undefined(density.joint((u + direction).stored(), data).log_prob()) - local.log_prob
-        length = fn.clip(fn.finite_or(0.5 * decrement / (decrement - gain), 0), 0.1, 1.5).stored()
-        going = (decrement > _CLOSE_ENOUGH) & (steps_left > 1)
-        height = local.log_prob + 0.5 * length * decrement
-        return [going, steps_left - 1, u + length * direction, height, factor.variances, factor.slopes]
+    def components(place: Tensor, sd: Tensor) -> Gaussians:
+        return mixture.around(target, place.where(is_held, 0.0), sd.where(is_held, 1.0))
 
-    start = fn.where(is_held, given["u"], given["mode"])
-    state: list[Operand] = [1.0, _STEPS, start, 0.0, np.zeros(sparsity.size), np.zeros(sparsity.parents.shape)]
-    _, _, centre, height, variances, slopes = repeat(step, state, [given["data"], given["spread"]])
-    centre = (centre + fn.where(is_held, 0, _to_the_mean(density, given["data"], centre, variances, slopes))).stored()
-    variances = fn.where(is_held, 1, variances).stored()
-    slopes = fn.where(is_held[:, None], 0, slopes).stored()
-    log_volume = (0.5 * fn.log(variances).sum() + LOG_ROOT_TWO_PI * (sparsity.size - len(held))).stored()
-    if "noise" in given:
-        noise = fn.where(is_held, 0, given["noise"]).stored()
-        u = centre + sparsity.propagate(Factor(variances, slopes), fn.sqrt(variances) * noise)
-        return {"u": u, "log_density": -0.5 * fn.square(noise).sum() - log_volume}
-    gaussian = {"centre": centre[:, None], "variances": variances[:, None], "slopes": slopes[..., None]}
-    distance = squared_distances(sparsity, given["u"], gaussian)[0]
-    return {"log_density": -0.5 * distance - log_volume, "log_marginal": height + log_volume}
+    shares = mixture.at_landmarks(target, landmarks).log_shares.exp()
+    chosen = resample(shares, _KERNELS, target.fork("kernels").uniforms(1, 1)[0, 0])
+    kept = landmarks.mapped(lambda x: x.take_along_dim(chosen.expand(*x.shape[:-2], -1, -1), -2))
+    spread = conditional.spread[:, None]
+    kernels = components(kept.centre, marginal_sds(target, kept).nan_to_num(math.inf).minimum(spread))
+    prior = components(centre[:, None].expand(-1, 3, -1), spread * spread.new_tensor([1, 1, 3])[:, None])
+    gaussians = Gaussians.joined([kernels, prior], -2)
+    log_shares = spread.new_tensor([0.5 / _KERNELS] * _KERNELS + [0.2, 0.2, 0.1]).log()[:, None]
+    parts = [
+        (Components(replace(conditional, state=state), gaussians, log_shares.expand(-1, len(target)), degrees), 1.0)
+        for state in _states(target)
+    ]
+    return Mixture.of(target, [*parts, (mixture.over_the_prior(target, centre, conditional.spread), 0.03)])
+
+
+def _states(target: Target) -> list[tuple[float, ...]]:
+    """The joint states of a few discrete latents. Many are summed out instead."""
+    density = target.instance.density
+    if density.enumeration is None or not information_of(density, for_search=True).by_states:
+        return [()]
+    values = density.enumeration.values
+    return [tuple(row) for row in values.tolist()] if values.size <= _MOST_STATES else [()]

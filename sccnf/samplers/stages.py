@@ -10,6 +10,7 @@ from torch import Tensor
 from sccnf.backends.batching import sets_at_once
 from sccnf.backends.target import Target
 from sccnf.laplace.components import MODE, Gaussians, Landmarks
+from sccnf.laplace.conditional import Conditional, marginal_sds, nonlinear_globals
 from sccnf.laplace.search import Survey, global_nodes, survey
 from sccnf.samplers import blocks, mixture, smc
 from sccnf.samplers.adaptation import adapt, pilot_draws
@@ -25,7 +26,7 @@ from sccnf.samplers.importance import (
     first_draws,
 )
 from sccnf.samplers.mixture import Components, Mixture
-from sccnf.samplers.nested import NestedLaplace
+from sccnf.samplers.nested import NestedLaplace, nested_mixture
 from sccnf.samplers.reparameterisations import Centred, FlowNoise, NonCentred, Reparameterisation, is_hierarchical
 from sccnf.samplers.settings import Settings
 
@@ -36,6 +37,7 @@ _TOO_MANY_MODES = "the posterior has more modes than can be weighed: more data o
 _TOO_HARD = "even tempered SMC fell short: train the guide longer with --data, ask for a lower --ess, or reparameterise"
 
 _SMC_COMPONENTS = 32  # of the search's Gaussians, each of which costs every gradient about as much as a small model
+_NESTED_ADAPTATIONS = 4
 _JOINED_DRAWS = 4  # times the ESS, so that resampling each block adds little error
 
 
@@ -73,7 +75,10 @@ def answer(target: Target, flow: Flow | None, settings: Settings) -> Iterator[Ou
         if len(rest):
             yield from (outcome.within(rest) for outcome in _by_blocks(target[rest], settings))
         return
-    rest = yield from _nested(target, found, rest, settings)
+    is_simple = found.is_simple[rest]
+    simple = yield from _by_nested_laplace(target, found, rest[is_simple], settings)
+    others = yield from _by_nested_mixtures(target, found, rest[~is_simple], settings)
+    rest = torch.cat([simple, others]).sort().values
     if len(rest):
         component = flow[rest] if flow is not None and flow.has_closed_form else None
         yield from (outcome.within(rest) for outcome in _by_mixtures(target[rest], component, found[rest], settings))
@@ -93,18 +98,56 @@ def _try(
     return torch.cat(failed).sort().values
 
 
-def _nested(target: Target, found: Survey, sets: Tensor, settings: Settings) -> Generator[Outcome, None, Tensor]:
-    """As ``_try``, with a nested Laplace approximation if the model has global latents over a plate."""
-    nodes, modes = global_nodes(target), found.landmarks[found.landmarks.traced == MODE]
-    if not 0 < len(nodes) < target.nodes or not settings.nested_budget or not len(sets) or not len(modes):
+def _can_be_nested(target: Target, found: Survey, sets: Tensor, settings: Settings) -> bool:
+    if not settings.nested_budget or not len(sets) or not len(found.landmarks):
+        return False
+    return 0 < len(nonlinear_globals(target)) < target.nodes
+
+
+def _by_nested_laplace(
+    target: Target, found: Survey, sets: Tensor, settings: Settings
+) -> Generator[Outcome, None, Tensor]:
+    """As ``_try``, for a model with a plate of latents. What one Gaussian for the globals fails, a mixture gets."""
+    if not _can_be_nested(target, found, sets, settings) or len(global_nodes(target)) == target.nodes:
         return sets
-    best, failed = modes[modes.ranks(modes.log_mass, len(target)) == 0], []
-    table = sets.new_full((1, len(target)), -1)
-    table[0, best.owner] = torch.arange(len(best), device=sets.device)
+    failed = []
     for own in sets.split(batch_size(target, first_draws(settings.ess))):
-        proposal = NestedLaplace.fitted(target[own].fork("nested"), best.at(table[:, own]), found.spread[:, own], nodes)
-        failed.append((yield from _try(proposal, found, own, settings, settings.nested_budget, "adapted")))
-    return torch.cat(failed)
+        modes = found[own].landmarks
+        modes = modes[modes.traced == MODE]
+        for places, table in modes.tables(len(own), modes.log_mass, 2, 1):
+            chosen = own[places]
+            mode = _heaviest(target[chosen], modes.at(table), found.centre[:, chosen], found.spread[:, chosen])
+            conditional = Conditional(nonlinear_globals(target), mode.centre[:, 0], found.spread[:, chosen])
+            proposal = NestedLaplace.fitted(target[chosen].fork("nested"), conditional, mode)
+            failed.append((yield from _try(proposal, found, chosen, settings, settings.nested_budget, "adapted")))
+    return (yield from _by_nested_mixtures(target, found, torch.cat(failed).sort().values, settings))
+
+
+def _by_nested_mixtures(
+    target: Target, found: Survey, sets: Tensor, settings: Settings
+) -> Generator[Outcome, None, Tensor]:
+    """As ``_try``, with an adapted mixture for the nonlinear globals alone."""
+    if not _can_be_nested(target, found, sets, settings):
+        return sets
+    failed = []
+    for own in sets.split(batch_size(target, pilot_draws(0))):
+        landmarks = found[own].landmarks
+        landmarks = landmarks[~landmarks.is_held_out | (landmarks.traced != MODE)]
+        numbers = 4 * landmarks.slopes.shape[:2].numel() + 4 * target.nodes
+        for places, table in landmarks.tables(len(own), landmarks.log_mass, settings.most_components, numbers, 256):
+            chosen, local = own[places], landmarks.at(table)
+            stream, centre, spread = (
+                target[chosen].fork("nested mixture"),
+                found.centre[:, chosen],
+                found.spread[:, chosen],
+            )
+            mode = _heaviest(stream, local, centre, spread)
+            conditional = Conditional(nonlinear_globals(target), mode.centre[:, 0], spread)
+            shape = mixture.around(stream, mode.centre, marginal_sds(stream, mode).minimum(spread[:, None] / 2))
+            for some, fitted in adapt(nested_mixture(stream, conditional, local, centre), shape, _NESTED_ADAPTATIONS):
+                rest = yield from _try(fitted, found, chosen[some], settings, settings.nested_budget, "adapted", True)
+                failed.append(rest)
+    return torch.cat(failed).sort().values
 
 
 def _by_mixtures(target: Target, flow: Flow | None, found: Survey, settings: Settings) -> Iterator[Outcome]:
@@ -119,6 +162,10 @@ def _by_mixtures(target: Target, flow: Flow | None, found: Survey, settings: Set
             parts.append((mixture.standard(target[sets], FlowNoise(flow[sets]), [1.0]), 0.47))
         first = Mixture.of(target[sets].fork("mixture"), parts)
         rest = yield from _try(first, found, sets, settings, settings.mixture_budget, "adapted")
+        if len(global_nodes(target)) == target.nodes:  # the others have had a nested mixture already
+            is_simple = found.is_simple[rest]
+            simple = yield from _by_nested_mixtures(target, found, rest[is_simple], settings)
+            rest = torch.cat([simple, rest[~is_simple]]).sort().values
         held = 64 * pilot_draws(target.nodes) * (4 + target.nodes) + 16 * numbers * landmarks.slopes.shape[1]
         for places in torch.searchsorted(sets, rest).split(sets_at_once(held // 16, target.device)):
             if len(places):
