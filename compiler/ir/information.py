@@ -25,12 +25,13 @@ from sccnf.compiler.ir.matrices import Library, Loops
 from sccnf.compiler.ir.sparse import Sparsity
 
 _MOST_PAIRS = 4_000_000  # of nodes that share a factor, each of which takes a place in an index table
+_FEW_OBSERVATIONS = 8  # all data sets that are so short may share one density
 _TANGENT_ALLOWANCE = 32  # products may be this many times as many, over all colours, as in the density alone
 
 
 @dataclass(frozen=True)
 class Spread:
-    """A latent site whose scale depends on other latents. Arrays start with (factors, elements of a factor).
+    """A site whose location and scale depend on latents. Arrays start with (factors, elements of a factor).
 
     Attributes:
         nodes: Those in each factor, padded with the number of nodes.
@@ -112,11 +113,13 @@ class Information:
         prior_spread: Array,
         prior_power: Operand = 1.0,
         sees_residuals: bool = False,
+        spreads_noise: bool = False,
     ) -> Local:
         """``u`` must be all of a buffer. The continuous latents' priors are raised to the ``prior_power``.
 
         A latent without a proxy counts as a Gaussian of its ``prior_spread``. If it ``sees_residuals``, a Normal
-        observation's information on its log scale is the observed 2 r², and not the expected 2.
+        observation's information on its log scale is the observed 2 r², and not the expected 2. If it
+        ``spreads_noise``, observations that the latents could fit exactly have a ``Spread`` too.
         """
         algebra = density.numerics.algebra
         if isinstance(algebra, Loops):
@@ -154,7 +157,8 @@ class Information:
                 else:
                     derivatives.append(self._by_node(site, by_colour))
                     self._add_products(density, precision, site, derivatives[-1], moved_by[x], power * weight)
-            has_scale = len(derivatives) == 2 and term.coordinates is not None and not self.by_states
+            has_spread = term.coordinates is not None or (spreads_noise and self._may_fit_exactly(site))
+            has_scale = len(derivatives) == 2 and has_spread and not self.by_states
             if has_scale and len(self.scopes[site]) == site.factors:
                 assert root.scale is not None
                 scale, offset = by_factor(site, root.scale, root.moved), by_factor(site, root.moved)
@@ -163,6 +167,11 @@ class Information:
         return Local(
             log_prob, fn.finite_or(gradient, 0).stored(), precision, spreads, (moves_scale & ~moves_location)[:-1]
         )
+
+    def _may_fit_exactly(self, site: Site) -> bool:
+        """Whether a site's observations have latents of their own, or are hardly more than the latents."""
+        scopes = self.scopes[site]
+        return site.is_data and (site.factors <= max(_FEW_OBSERVATIONS, scopes.shape[1]) or (scopes != scopes[0]).any())
 
     def _standardised(
         self, site: Site, term: Term, tangent: Array, is_moved: Flags, width: Array, chances: Array | None

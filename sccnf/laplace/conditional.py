@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from sccnf.backends.target import Target
-from sccnf.compiler.analysis.linear import linear_latents
 from sccnf.compiler.ir import functions as fn
 from sccnf.compiler.ir import queries
 from sccnf.compiler.ir.arrays import Array, Operand, lift
@@ -23,20 +22,9 @@ from sccnf.compiler.ir.repeat import repeat
 from sccnf.compiler.ir.sparse import Factor
 from sccnf.laplace.components import Gaussians
 from sccnf.laplace.curvature import information_of
-from sccnf.laplace.search import global_nodes
 
 _STEPS, _CLOSE_ENOUGH = 12, 0.1  # the second is a squared distance in sds, and costs that share of the ESS
 _PINNED = 1e100  # a precision that holds a node still
-
-
-def nonlinear_globals(target: Target) -> tuple[int, ...]:
-    """The nodes to hold: those that neither belong to a plate nor enter linearly."""
-    instance = target.instance
-    linear = instance.once("linear", lambda: linear_latents(instance.program))
-    sites = {
-        node: instance.graph.latents.site(int(instance.mask.latents[node])) for node in global_nodes(target).tolist()
-    }
-    return tuple(node for node, site in sites.items() if site.target.variable not in linear)
 
 
 def marginal_sds(target: Target, gaussians: Gaussians) -> Tensor:

@@ -45,14 +45,16 @@ class Scored:
     leverages: dict[Site, Array]
 
 
-def score(density: Density, information: Information, u: Array, data: Array, spread: Array, power: Array) -> Scored:
+def score(
+    density: Density, information: Information, u: Array, data: Array, spread: Array, power: Array, for_search: bool
+) -> Scored:
     """``spread`` is that of each node's prior, and the continuous priors are raised to the ``power``.
 
     The joint mode of a hierarchy has its scales at 0. So, as in EM, each scale sees its group's residuals with
-    their posterior variance added.
+    their posterior variance added. A search treats a noise scale likewise, where the data could be fitted exactly.
     """
     sparsity = information.sparsity
-    local = information.at(density, u.as_read(), data, spread, power)
+    local = information.at(density, u.as_read(), data, spread, power, spreads_noise=for_search)
     sparsity.rows(local.precision)[:, 0].add(_RIDGE * power / fn.square(spread))
     factor = sparsity.factorise(local.precision)
     is_finite = fn.all_of(factor.variances > 0) & fn.all_of(fn.isfinite(factor.slopes), (0, 1))
@@ -102,7 +104,7 @@ def climb(density: Density, given: Arrays, for_search: bool = False) -> Arrays:
     def step(state: Sequence[Array], fixed: Sequence[Array]) -> list[Operand]:
         _going, steps_left, trust, u, *_ = state
         data, spread, power = fixed
-        here = score(density, information, u, data, spread, power)
+        here = score(density, information, u, data, spread, power, for_search)
         decrement = (here.direction * here.gradient).sum()
         going = (
             here.is_usable
@@ -161,7 +163,7 @@ def correct(density: Density, given: Arrays) -> Arrays:
     def step(state: Sequence[Array], fixed: Sequence[Array]) -> list[Operand]:
         _going, steps_left, gained, u, *_ = state
         data, spread, held = fixed
-        here = score(density, information, u, data, spread, lift(1))
+        here = score(density, information, u, data, spread, lift(1), for_search=True)
         column = sparsity.solve(here.factor, held)
         direction = here.direction - column * ((here.direction * held).sum() / (column * held).sum())
         direction = fn.where(held, 0, direction).stored()

@@ -8,7 +8,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +17,7 @@ from sccnf.laplace import scoring
 from sccnf.laplace.components import MODE, Landmarks
 from sccnf.laplace.curvature import Curvature, information_of, sparsity_of
 from sccnf.laplace.profiles import trace_profiles
+from sccnf.laplace.roles import global_nodes, is_separable
 from sccnf.laplace.scans import Grid, Peaks, scan
 from sccnf.laplace.sweeps import sweep
 
@@ -43,7 +43,7 @@ _FAINT_PRIOR = 1e-10
 _FIRST_GRID, _REFINEMENT, _FINEST_GRID = 64, 8, 32_768
 _MOST_SCAN_WORK = 1e8  # elements for one scan of one data set: about a tenth of a second
 _MOST_LANDMARKS = 16_384
-_PLATE = 16  # a statement with more latents is a plate, whose latents follow the traced ones
+_ENOUGH_FOR_NESTING = 1024  # landmarks. Ridges that take more are very thin, and a nested proposal needs no map of them
 _TRACED_IN_TURN, _MOST_TRACED = 3, 32  # modes in each round; any more are traced together
 _WORTH_TRACING, _WORTH_A_ROUND, _WORTH_KEEPING = 1e-3, 1e-4, 1e-12  # shares of the mass
 _MANY_MODES = 0.4  # of a round's climbs: if more end in new places, however low, a higher one may be unseen
@@ -144,7 +144,7 @@ class _Search:
 
     def _explore(self, ends: Landmarks, known: Landmarks, size: Round) -> tuple[Landmarks, Landmarks]:
         """Sweep and switch discrete states from each data set's heaviest mode. Returns the new modes and profiles."""
-        modes, nodes = Landmarks.joined([known[known.traced == MODE], ends]), global_nodes(self.target)
+        modes, nodes = Landmarks.joined([known[known.traced == MODE], ends]), self._traced_nodes()
         best = modes[modes.ranks(modes.log_mass, len(self.target)) == 0]
         best = best[best.owner.argsort()]
         own = self._of(best.owner, "best")
@@ -165,6 +165,9 @@ class _Search:
         ends = climbed(*swept.highest_beyond(known.of_sets(best.owner, len(self.target))))
         more, their_profiles = self._trace(self._unexplained(ends, known), known)
         return Landmarks.joined([new, more]), Landmarks.joined([profiles, their_profiles])
+
+    def _traced_nodes(self) -> Tensor:
+        return self.target.which.new_tensor(global_nodes(self.target.instance))
 
     def _of(self, sets: Tensor, *names: object) -> "_Search":
         return _Search(self.target[sets].fork(*names), self.centre[:, sets], self.spread[:, sets])
@@ -293,7 +296,7 @@ class _Search:
 
     def _trace(self, new: Landmarks, known: Landmarks) -> tuple[Landmarks, Landmarks]:
         """Trace the heaviest new modes in turn. An end that lies on a profile was a climb that stalled on its ridge."""
-        sets, nodes = len(self.target), global_nodes(self.target)
+        sets, nodes = len(self.target), self._traced_nodes()
         if not len(nodes):
             return new, new[:0]
         done, profiles = [new[:0]], [new[:0]]
@@ -301,6 +304,9 @@ class _Search:
             total = Landmarks.joined([known, *done, new]).log_total(sets)
             is_next = new.log_mass > total[new.owner] + math.log(_WORTH_TRACING)
             is_next &= new.ranks(new.log_mass, sets) < (1 if turn < _TRACED_IN_TURN else _MOST_TRACED)
+            if is_separable(self.target.instance):
+                owners = torch.cat([x.owner for x in (known, *profiles)])
+                is_next &= (owners.bincount(minlength=sets) < _ENOUGH_FOR_NESTING)[new.owner]
             if not is_next.any():
                 break
             done.append(new[is_next])
@@ -326,11 +332,3 @@ def _alike(grids: Tensor) -> Iterator[tuple[Tensor, int, Tensor]]:
     for number, pattern in enumerate(patterns.T):
         for points in pattern.unique().tolist():
             yield (which == number).nonzero()[:, 0], points, (pattern == points).nonzero()[:, 0]
-
-
-def global_nodes(target: Target) -> Tensor:
-    """Those that belong to no plate. Only they are swept and traced."""
-    instance = target.instance
-    origins = np.array([instance.graph.latents.site(latent).span.start for latent in instance.mask.latents.tolist()])
-    _, which, counts = np.unique(origins, return_inverse=True, return_counts=True)
-    return instance.tensor(np.flatnonzero(counts[which] <= _PLATE))

@@ -29,13 +29,14 @@ def pilot_draws(nodes: int) -> int:
     return min(4096, 1024 + 64 * nodes)
 
 
-def adapt(mixture: Mixture, shape: Gaussians, rounds: int) -> Iterator[tuple[Tensor, Mixture]]:
+def adapt(mixture: Mixture, shape: Gaussians, rounds: int, effort: int = 1) -> Iterator[tuple[Tensor, Mixture]]:
     """Yield each data set once, with its fitted mixture. New components start with the one ``shape`` of each.
 
     A data set stops after two rounds in a row that gain little: one may be luck, if no draw fell where the fit is thin.
+    A higher ``effort`` multiplies the draws of each round, and by its root the new components.
     """
     target, first = mixture.target, mixture.parts[0].coordinates
-    draws = pilot_draws(len(first.held) if isinstance(first, Conditional) else target.nodes)
+    draws = effort * pilot_draws(len(first.held) if isinstance(first, Conditional) else target.nodes)
     active = target.everyone()
     best, was_settled = torch.zeros_like(target.keys), torch.zeros_like(active, dtype=torch.bool)
     for turn in range(rounds):
@@ -45,7 +46,7 @@ def adapt(mixture: Mixture, shape: Gaussians, rounds: int) -> Iterator[tuple[Ten
         efficiency = effective_size(log_weights.softmax(0)) / draws
         weights = (log_weights * temper(log_weights, _FITTED_SHARE * draws)).softmax(0).nan_to_num(0)
         if turn == 0:
-            mixture = _with_followers(mixture, shape, u, weights)
+            mixture = _with_followers(mixture, shape, u, weights, _FOLLOWERS * math.ceil(math.sqrt(effort)))
         mixture = _refitted(mixture, u, weights)
         is_settled = (efficiency > _GOOD_EFFICIENCY) | ((efficiency > _FAIR_EFFICIENCY) & (efficiency < 1.1 * best))
         done, rest = ((is_settled & was_settled) == side for side in (True, False))
@@ -58,11 +59,11 @@ def adapt(mixture: Mixture, shape: Gaussians, rounds: int) -> Iterator[tuple[Ten
     yield active, mixture
 
 
-def _with_followers(mixture: Mixture, shape: Gaussians, u: Tensor, weights: Tensor) -> Mixture:
+def _with_followers(mixture: Mixture, shape: Gaussians, u: Tensor, weights: Tensor, count: int) -> Mixture:
     """They join each nested part in its coordinates, or if there is none, the mixture in centred ones."""
     target, parts = mixture.target, []
-    chosen = resample(weights, _FOLLOWERS, target.fork("followers").uniforms(1, 1)[0, 0])
-    shapes = shape.mapped(lambda x: x.expand(*x.shape[:-2], _FOLLOWERS, -1))
+    chosen = resample(weights, count, target.fork("followers").uniforms(1, 1)[0, 0])
+    shapes = shape.mapped(lambda x: x.expand(*x.shape[:-2], count, -1))
     nested: list[Reparameterisation] = [x.coordinates for x in mixture.parts if isinstance(x.coordinates, Conditional)]
     for coordinates in nested or [Centred()]:
         centres = coordinates.from_latents(u.take_along_dim(chosen[None], 1), target)[0]

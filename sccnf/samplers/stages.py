@@ -10,8 +10,9 @@ from torch import Tensor
 from sccnf.backends.batching import sets_at_once
 from sccnf.backends.target import Target
 from sccnf.laplace.components import MODE, Gaussians, Landmarks
-from sccnf.laplace.conditional import Conditional, marginal_sds, nonlinear_globals
-from sccnf.laplace.search import Survey, global_nodes, survey
+from sccnf.laplace.conditional import Conditional, marginal_sds
+from sccnf.laplace.roles import global_nodes, is_separable, nonlinear_globals
+from sccnf.laplace.search import Survey, survey
 from sccnf.samplers import blocks, mixture, smc
 from sccnf.samplers.adaptation import adapt, pilot_draws
 from sccnf.samplers.hamiltonian import Mover
@@ -37,7 +38,7 @@ _TOO_MANY_MODES = "the posterior has more modes than can be weighed: more data o
 _TOO_HARD = "even tempered SMC fell short: train the guide longer with --data, ask for a lower --ess, or reparameterise"
 
 _SMC_COMPONENTS = 32  # of the search's Gaussians, each of which costs every gradient about as much as a small model
-_NESTED_ADAPTATIONS = 4
+_NESTED_ADAPTATIONS, _NESTED_EFFORTS = 4, (1, 16)  # a second, larger try is still far cheaper and safer than SMC
 _JOINED_DRAWS = 4  # times the ESS, so that resampling each block adds little error
 
 
@@ -101,14 +102,14 @@ def _try(
 def _can_be_nested(target: Target, found: Survey, sets: Tensor, settings: Settings) -> bool:
     if not settings.nested_budget or not len(sets) or not len(found.landmarks):
         return False
-    return 0 < len(nonlinear_globals(target)) < target.nodes
+    return is_separable(target.instance)
 
 
 def _by_nested_laplace(
     target: Target, found: Survey, sets: Tensor, settings: Settings
 ) -> Generator[Outcome, None, Tensor]:
     """As ``_try``, for a model with a plate of latents. What one Gaussian for the globals fails, a mixture gets."""
-    if not _can_be_nested(target, found, sets, settings) or len(global_nodes(target)) == target.nodes:
+    if not _can_be_nested(target, found, sets, settings) or len(global_nodes(target.instance)) == target.nodes:
         return sets
     failed = []
     for own in sets.split(batch_size(target, first_draws(settings.ess))):
@@ -117,7 +118,7 @@ def _by_nested_laplace(
         for places, table in modes.tables(len(own), modes.log_mass, 2, 1):
             chosen = own[places]
             mode = _heaviest(target[chosen], modes.at(table), found.centre[:, chosen], found.spread[:, chosen])
-            conditional = Conditional(nonlinear_globals(target), mode.centre[:, 0], found.spread[:, chosen])
+            conditional = Conditional(nonlinear_globals(target.instance), mode.centre[:, 0], found.spread[:, chosen])
             proposal = NestedLaplace.fitted(target[chosen].fork("nested"), conditional, mode)
             failed.append((yield from _try(proposal, found, chosen, settings, settings.nested_budget, "adapted")))
     return (yield from _by_nested_mixtures(target, found, torch.cat(failed).sort().values, settings))
@@ -127,10 +128,17 @@ def _by_nested_mixtures(
     target: Target, found: Survey, sets: Tensor, settings: Settings
 ) -> Generator[Outcome, None, Tensor]:
     """As ``_try``, with an adapted mixture for the nonlinear globals alone."""
-    if not _can_be_nested(target, found, sets, settings):
-        return sets
-    failed = []
-    for own in sets.split(batch_size(target, pilot_draws(0))):
+    for effort in _NESTED_EFFORTS:
+        if _can_be_nested(target, found, sets, settings):
+            sets = yield from _by_one_nested_mixture(target.fork("effort", effort), found, sets, settings, effort)
+    return sets
+
+
+def _by_one_nested_mixture(
+    target: Target, found: Survey, sets: Tensor, settings: Settings, effort: int
+) -> Generator[Outcome, None, Tensor]:
+    failed, budget = [], settings.nested_budget * math.isqrt(effort)
+    for own in sets.split(batch_size(target, effort * pilot_draws(0))):
         landmarks = found[own].landmarks
         landmarks = landmarks[~landmarks.is_held_out | (landmarks.traced != MODE)]
         numbers = 4 * landmarks.slopes.shape[:2].numel() + 4 * target.nodes
@@ -142,11 +150,11 @@ def _by_nested_mixtures(
                 found.spread[:, chosen],
             )
             mode = _heaviest(stream, local, centre, spread)
-            conditional = Conditional(nonlinear_globals(target), mode.centre[:, 0], spread)
+            conditional = Conditional(nonlinear_globals(target.instance), mode.centre[:, 0], spread)
             shape = mixture.around(stream, mode.centre, marginal_sds(stream, mode).minimum(spread[:, None] / 2))
-            for some, fitted in adapt(nested_mixture(stream, conditional, local, centre), shape, _NESTED_ADAPTATIONS):
-                rest = yield from _try(fitted, found, chosen[some], settings, settings.nested_budget, "adapted", True)
-                failed.append(rest)
+            first = nested_mixture(stream, conditional, local, centre)
+            for some, fitted in adapt(first, shape, _NESTED_ADAPTATIONS, effort):
+                failed.append((yield from _try(fitted, found, chosen[some], settings, budget, "adapted", is_last=True)))
     return torch.cat(failed).sort().values
 
 
@@ -162,7 +170,7 @@ def _by_mixtures(target: Target, flow: Flow | None, found: Survey, settings: Set
             parts.append((mixture.standard(target[sets], FlowNoise(flow[sets]), [1.0]), 0.47))
         first = Mixture.of(target[sets].fork("mixture"), parts)
         rest = yield from _try(first, found, sets, settings, settings.mixture_budget, "adapted")
-        if len(global_nodes(target)) == target.nodes:  # the others have had a nested mixture already
+        if len(global_nodes(target.instance)) == target.nodes:  # the others have had a nested mixture already
             is_simple = found.is_simple[rest]
             simple = yield from _by_nested_mixtures(target, found, rest[is_simple], settings)
             rest = torch.cat([simple, rest[~is_simple]]).sort().values
