@@ -29,6 +29,7 @@ from sccnf.results.shapes import Shapes
 from sccnf.samplers import predictive_check, stages
 from sccnf.samplers.boundary_check import cut_short, impossible_because
 from sccnf.samplers.importance import FlowProposal, Sample, batch_size, first_draws
+from sccnf.samplers.outcomes import Outcome
 from sccnf.samplers.settings import Settings
 from sccnf.samplers.weights import equally_weighted, resample, weigh
 
@@ -196,7 +197,7 @@ def _outside_training(group: Group, trained: Mapping[str, tuple[int, int]]) -> s
     )
 
 
-def _record(answers: Answers, batch: _Batch, outcome: stages.Outcome) -> None:
+def _record(answers: Answers, batch: _Batch, outcome: Outcome) -> None:
     for group, rows, target, places in batch.by_group(outcome.sample.sets):
         sample = outcome.sample.at(places)
         answers.note(rows, method=outcome.method, ess=sample.weights.ess, k_hat=sample.weights.k_hat)

@@ -19,6 +19,10 @@ def global_nodes(instance: Instance) -> tuple[int, ...]:
     return instance.once("global nodes", find)
 
 
+def has_plate(instance: Instance) -> bool:
+    return len(global_nodes(instance)) < len(instance.mask)
+
+
 def nonlinear_globals(instance: Instance) -> tuple[int, ...]:
     """The global nodes that do not enter linearly. Given them, the other nodes are nearly Gaussian."""
 

@@ -120,6 +120,16 @@ def around(target: Target, centre: Tensor, sd: Tensor) -> Gaussians:
     return Gaussians(centre, sd.square().expand_as(centre), slopes)
 
 
+def heaviest(target: Target, local: Landmarks, centre: Tensor, spread: Tensor) -> Gaussians:
+    """The Gaussian of each data set's heaviest mode, or of its prior if the search found none."""
+    best = local.log_mass.masked_fill(local.traced != MODE, -math.inf).argmax(0)
+    prior, exists = around(target, centre[:, None], spread[:, None]), local.log_mass[0].isfinite()
+    chosen = {
+        name: x.take_along_dim(best.expand(*x.shape[:-2], 1, -1), -2) for name, x in Gaussians.arrays(local).items()
+    }
+    return Gaussians(**{name: torch.where(exists, x, prior.arrays()[name]) for name, x in chosen.items()})
+
+
 def equally(
     coordinates: Reparameterisation, gaussians: Gaussians, degrees: float, is_adaptive: bool = False
 ) -> Components:

@@ -22,7 +22,7 @@ _STRETCH = 0.5  # of the globals' tails, as in ``noise``; a scale's marginal oft
 _WIDE_SHARE, _WIDENING = 0.25, 2.5  # so many draws go this much further, for the funnels among the globals
 _PILOTS, _PILOT_DRAWS, _DRAWS_FOR_A_GLOBAL = 6, 64, 16
 _GOOD_EFFICIENCY = 0.55
-_KERNELS = 64  # at landmarks
+_FEWEST_KERNELS, _MOST_KERNELS, _KERNEL_NUMBERS = 8, 64, 1024  # at landmarks; the last counts kernels × nodes
 _MOST_STATES = 4  # of the discrete latents, each of which has its own approximation
 
 
@@ -106,13 +106,14 @@ def nested_mixture(target: Target, conditional: Conditional, landmarks: Landmark
         return mixture.around(target, place.where(is_held, 0.0), sd.where(is_held, 1.0))
 
     shares = mixture.at_landmarks(target, landmarks).log_shares.exp()
-    chosen = resample(shares, _KERNELS, target.fork("kernels").uniforms(1, 1)[0, 0])
+    count = min(_MOST_KERNELS, max(_FEWEST_KERNELS, _KERNEL_NUMBERS // target.nodes))
+    chosen = resample(shares, count, target.fork("kernels").uniforms(1, 1)[0, 0])
     kept = landmarks.mapped(lambda x: x.take_along_dim(chosen.expand(*x.shape[:-2], -1, -1), -2))
     spread = conditional.spread[:, None]
     kernels = components(kept.centre, marginal_sds(target, kept).nan_to_num(math.inf).minimum(spread))
     prior = components(centre[:, None].expand(-1, 3, -1), spread * spread.new_tensor([1, 1, 3])[:, None])
     gaussians = Gaussians.joined([kernels, prior], -2)
-    log_shares = spread.new_tensor([0.5 / _KERNELS] * _KERNELS + [0.2, 0.2, 0.1]).log()[:, None]
+    log_shares = spread.new_tensor([0.5 / count] * count + [0.2, 0.2, 0.1]).log()[:, None]
     parts = [
         (Components(replace(conditional, state=state), gaussians, log_shares.expand(-1, len(target)), degrees), 1.0)
         for state in _states(target)

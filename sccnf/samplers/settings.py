@@ -13,7 +13,7 @@ class Settings:
     Attributes:
         ess: The effective sample size that an answer needs.
         rounds: Those of the search for mass.
-        nested_budget: For the nested Laplace approximation of a model with a plate of latents.
+        nested_budget: For the nested proposals of a model with linear latents or a plate.
         mixture_budget: For the flow together with the search's Gaussians.
         adapted_budget: For that mixture after at most so many ``adaptations`` by EM.
         most_components: Of the search's Gaussians, the heaviest that a mixture takes.

@@ -1,8 +1,8 @@
 """The stages that a data set passes through until it has an answer that meets every check, or there are no more."""
 
 import math
-from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,24 +10,15 @@ from torch import Tensor
 from sccnf.backends.batching import sets_at_once
 from sccnf.backends.target import Target
 from sccnf.laplace.components import MODE, Gaussians, Landmarks
-from sccnf.laplace.conditional import Conditional, marginal_sds
-from sccnf.laplace.roles import global_nodes, is_separable, nonlinear_globals
+from sccnf.laplace.roles import has_plate
 from sccnf.laplace.search import Survey, survey
 from sccnf.samplers import blocks, mixture, smc
 from sccnf.samplers.adaptation import adapt, pilot_draws
 from sccnf.samplers.hamiltonian import Mover
-from sccnf.samplers.importance import (
-    Flow,
-    FlowProposal,
-    Proposal,
-    Sample,
-    batch_size,
-    coverage_of,
-    draw_until,
-    first_draws,
-)
+from sccnf.samplers.importance import Flow, FlowProposal, Sample, coverage_of, draw_until, first_draws
 from sccnf.samplers.mixture import Components, Mixture
-from sccnf.samplers.nested import NestedLaplace, nested_mixture
+from sccnf.samplers.nested_stages import by_nested_laplace, by_nested_mixtures
+from sccnf.samplers.outcomes import Outcome, attempt
 from sccnf.samplers.reparameterisations import Centred, FlowNoise, NonCentred, Reparameterisation, is_hierarchical
 from sccnf.samplers.settings import Settings
 
@@ -38,20 +29,7 @@ _TOO_MANY_MODES = "the posterior has more modes than can be weighed: more data o
 _TOO_HARD = "even tempered SMC fell short: train the guide longer with --data, ask for a lower --ess, or reparameterise"
 
 _SMC_COMPONENTS = 32  # of the search's Gaussians, each of which costs every gradient about as much as a small model
-_NESTED_ADAPTATIONS, _NESTED_EFFORTS = 4, (1, 16)  # a second, larger try is still far cheaper and safer than SMC
 _JOINED_DRAWS = 4  # times the ESS, so that resampling each block adds little error
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """Where some data sets ended. ``sample.sets`` are their places in the target; with ``reasons`` they failed."""
-
-    sample: Sample
-    method: str
-    reasons: Sequence[str] = ()
-
-    def within(self, sets: Tensor) -> "Outcome":
-        return replace(self, sample=self.sample.within(sets))
 
 
 def answer(target: Target, flow: Flow | None, settings: Settings) -> Iterator[Outcome]:
@@ -70,92 +48,19 @@ def answer(target: Target, flow: Flow | None, settings: Settings) -> Iterator[Ou
     found = survey(target.fork("search"), hints, settings.rounds[:1] if is_split else settings.rounds)
     rest = (~found.is_unfinished).nonzero()[:, 0] if is_split else target.everyone()
     if flow is not None and settings.flow_budget:
-        rest = yield from _try(FlowProposal(target, flow)[rest], found, rest, settings, settings.flow_budget, "flow")
+        rest = yield from attempt(FlowProposal(target, flow)[rest], found, rest, settings, settings.flow_budget, "flow")
     if is_split:
         rest = torch.cat([rest, found.is_unfinished.nonzero()[:, 0]]).sort().values
         if len(rest):
             yield from (outcome.within(rest) for outcome in _by_blocks(target[rest], settings))
         return
     is_simple = found.is_simple[rest]
-    simple = yield from _by_nested_laplace(target, found, rest[is_simple], settings)
-    others = yield from _by_nested_mixtures(target, found, rest[~is_simple], settings)
+    simple = yield from by_nested_laplace(target, found, rest[is_simple], settings)
+    others = yield from by_nested_mixtures(target, found, rest[~is_simple], settings)
     rest = torch.cat([simple, others]).sort().values
     if len(rest):
         component = flow[rest] if flow is not None and flow.has_closed_form else None
         yield from (outcome.within(rest) for outcome in _by_mixtures(target[rest], component, found[rest], settings))
-
-
-def _try(
-    proposal: Proposal, found: Survey, sets: Tensor, settings: Settings, budget: int, method: str, is_last: bool = False
-) -> Generator[Outcome, None, Tensor]:
-    """Importance sampling for the ``sets`` of a survey. Yields the answers, and returns the sets that have none."""
-    if not budget or not len(sets):
-        return sets
-    failed = []
-    for sample in draw_until(proposal, found[sets].landmarks, settings, budget, is_last):
-        failed.append(sets[sample.sets[~sample.passed]])
-        if sample.passed.any():
-            yield Outcome(sample[sample.passed].within(sets), method)
-    return torch.cat(failed).sort().values
-
-
-def _can_be_nested(target: Target, found: Survey, sets: Tensor, settings: Settings) -> bool:
-    if not settings.nested_budget or not len(sets) or not len(found.landmarks):
-        return False
-    return is_separable(target.instance)
-
-
-def _by_nested_laplace(
-    target: Target, found: Survey, sets: Tensor, settings: Settings
-) -> Generator[Outcome, None, Tensor]:
-    """As ``_try``, for a model with a plate of latents. What one Gaussian for the globals fails, a mixture gets."""
-    if not _can_be_nested(target, found, sets, settings) or len(global_nodes(target.instance)) == target.nodes:
-        return sets
-    failed = []
-    for own in sets.split(batch_size(target, first_draws(settings.ess))):
-        modes = found[own].landmarks
-        modes = modes[modes.traced == MODE]
-        for places, table in modes.tables(len(own), modes.log_mass, 2, 1):
-            chosen = own[places]
-            mode = _heaviest(target[chosen], modes.at(table), found.centre[:, chosen], found.spread[:, chosen])
-            conditional = Conditional(nonlinear_globals(target.instance), mode.centre[:, 0], found.spread[:, chosen])
-            proposal = NestedLaplace.fitted(target[chosen].fork("nested"), conditional, mode)
-            failed.append((yield from _try(proposal, found, chosen, settings, settings.nested_budget, "adapted")))
-    return (yield from _by_nested_mixtures(target, found, torch.cat(failed).sort().values, settings))
-
-
-def _by_nested_mixtures(
-    target: Target, found: Survey, sets: Tensor, settings: Settings
-) -> Generator[Outcome, None, Tensor]:
-    """As ``_try``, with an adapted mixture for the nonlinear globals alone."""
-    for effort in _NESTED_EFFORTS:
-        if _can_be_nested(target, found, sets, settings):
-            sets = yield from _by_one_nested_mixture(target.fork("effort", effort), found, sets, settings, effort)
-    return sets
-
-
-def _by_one_nested_mixture(
-    target: Target, found: Survey, sets: Tensor, settings: Settings, effort: int
-) -> Generator[Outcome, None, Tensor]:
-    failed, budget = [], settings.nested_budget * math.isqrt(effort)
-    for own in sets.split(batch_size(target, effort * pilot_draws(0))):
-        landmarks = found[own].landmarks
-        landmarks = landmarks[~landmarks.is_held_out | (landmarks.traced != MODE)]
-        numbers = 4 * landmarks.slopes.shape[:2].numel() + 4 * target.nodes
-        for places, table in landmarks.tables(len(own), landmarks.log_mass, settings.most_components, numbers, 256):
-            chosen, local = own[places], landmarks.at(table)
-            stream, centre, spread = (
-                target[chosen].fork("nested mixture"),
-                found.centre[:, chosen],
-                found.spread[:, chosen],
-            )
-            mode = _heaviest(stream, local, centre, spread)
-            conditional = Conditional(nonlinear_globals(target.instance), mode.centre[:, 0], spread)
-            shape = mixture.around(stream, mode.centre, marginal_sds(stream, mode).minimum(spread[:, None] / 2))
-            first = nested_mixture(stream, conditional, local, centre)
-            for some, fitted in adapt(first, shape, _NESTED_ADAPTATIONS, effort):
-                failed.append((yield from _try(fitted, found, chosen[some], settings, budget, "adapted", is_last=True)))
-    return torch.cat(failed).sort().values
 
 
 def _by_mixtures(target: Target, flow: Flow | None, found: Survey, settings: Settings) -> Iterator[Outcome]:
@@ -169,10 +74,10 @@ def _by_mixtures(target: Target, flow: Flow | None, found: Survey, settings: Set
         if flow is not None:
             parts.append((mixture.standard(target[sets], FlowNoise(flow[sets]), [1.0]), 0.47))
         first = Mixture.of(target[sets].fork("mixture"), parts)
-        rest = yield from _try(first, found, sets, settings, settings.mixture_budget, "adapted")
-        if len(global_nodes(target.instance)) == target.nodes:  # the others have had a nested mixture already
+        rest = yield from attempt(first, found, sets, settings, settings.mixture_budget, "adapted")
+        if not has_plate(target.instance):  # the others have had a nested mixture already
             is_simple = found.is_simple[rest]
-            simple = yield from _by_nested_mixtures(target, found, rest[is_simple], settings)
+            simple = yield from by_nested_mixtures(target, found, rest[is_simple], settings)
             rest = torch.cat([simple, rest[~is_simple]]).sort().values
         held = 64 * pilot_draws(target.nodes) * (4 + target.nodes) + 16 * numbers * landmarks.slopes.shape[1]
         for places in torch.searchsorted(sets, rest).split(sets_at_once(held // 16, target.device)):
@@ -182,7 +87,7 @@ def _by_mixtures(target: Target, flow: Flow | None, found: Survey, settings: Set
 
 def _adapted(first: Mixture, local: Landmarks, found: Survey, sets: Tensor, settings: Settings) -> Iterator[Outcome]:
     target = first.target.fork("adapted")
-    shape = _heaviest(target, local, found.centre[:, sets], found.spread[:, sets])
+    shape = mixture.heaviest(target, local, found.centre[:, sets], found.spread[:, sets])
     parts = [(part, 0.3 if k == 0 else 0.03) for k, part in enumerate(first.parts[:2])]
     wider = Gaussians.joined([shape, replace(shape, variances=4 * shape.variances)], -2)
     parts.append((mixture.equally(Centred(), wider, mixture.degrees_for(target), is_adaptive=True), 0.2))
@@ -192,7 +97,9 @@ def _adapted(first: Mixture, local: Landmarks, found: Survey, sets: Tensor, sett
     for coordinates in others:
         parts.append((_standard_and_at_mode(target, coordinates, shape), 0.3))
     for places, fitted in adapt(Mixture.of(target, parts), shape, settings.adaptations):
-        rest = yield from _try(fitted, found, sets[places], settings, settings.adapted_budget, "adapted", is_last=True)
+        rest = yield from attempt(
+            fitted, found, sets[places], settings, settings.adapted_budget, "adapted", is_last=True
+        )
         failed = torch.searchsorted(sets[places], rest)
         # Small batches, since the particles of each data set take much memory.
         for part in failed.split(sets_at_once(4 * smc.particles(settings.ess) * (8 + target.nodes), target.device)):
@@ -200,16 +107,6 @@ def _adapted(first: Mixture, local: Landmarks, found: Survey, sets: Tensor, sett
                 own = sets[places[part]]
                 outcomes = _annealed(fitted[part], shape[places[part]], found[own], settings)
                 yield from (outcome.within(own) for outcome in outcomes)
-
-
-def _heaviest(target: Target, local: Landmarks, centre: Tensor, spread: Tensor) -> Gaussians:
-    """The Gaussian of each data set's heaviest mode, or of its prior if the search found none."""
-    best = local.log_mass.masked_fill(local.traced != MODE, -math.inf).argmax(0)
-    prior, exists = mixture.around(target, centre[:, None], spread[:, None]), local.log_mass[0].isfinite()
-    chosen = {
-        name: x.take_along_dim(best.expand(*x.shape[:-2], 1, -1), -2) for name, x in Gaussians.arrays(local).items()
-    }
-    return Gaussians(**{name: torch.where(exists, x, prior.arrays()[name]) for name, x in chosen.items()})
 
 
 def _standard_and_at_mode(target: Target, coordinates: Reparameterisation, mode: Gaussians) -> Components:
