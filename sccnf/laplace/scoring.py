@@ -128,7 +128,9 @@ def climb(density: Density, given: Arrays, for_search: bool = False) -> Arrays:
         trust = fn.where((gain if for_search else highest) > 0, fn.minimum(4 * trust, 1), 0.1 * trust)
         variances = fn.where(here.is_usable, here.factor.variances, fn.square(spread))
         slopes = fn.where(here.is_usable, here.factor.slopes, 0)
-        return [going, steps_left - 1, trust, best, here.local.log_prob, variances, slopes]
+        # A point whose curvature overflows may be very high, but its volume is nothing.
+        log_prob = fn.where(here.is_usable, here.local.log_prob, -math.inf) if for_search else here.local.log_prob
+        return [going, steps_left - 1, trust, best, log_prob, variances, slopes]
 
     parents = information.sparsity.parents
     state: list[Operand] = [

@@ -25,6 +25,7 @@ _MOST_OF_THE_WEIGHT = 1 / 64  # for one draw; at an ESS of 400, the heaviest rar
 _MOST_OF_A_VARIANCE = 1 / 12  # about the Monte Carlo error of a Gaussian's variance at that ESS
 _MOST_LOST_MASS = 0.004  # moves a 5% quantile by 0.04 sd, which is 0.4 of its Monte Carlo error
 _MOST_LOST_VARIANCE = 0.02  # lowers an sd by 1%
+_HUGE = 1e100  # for a loss that overflows, as where a proposal sits on a mode that is a billion nats too low
 _MOST_LANDMARKS = 1 << 10  # the heaviest; as many again stand for all the rest
 
 
@@ -76,7 +77,7 @@ class Coverage:
 
         mean, variance, *_ = moments(in_own_units(self.target[sets], u), weights.normalised)
         squares = (select(self.values, places) - select(mean, owner)).square() / select(variance, owner)
-        mass = (self.log_mass[places] - log_total[owner]).exp()
+        mass = (self.log_mass[places] - log_total[owner]).exp().clamp(max=_HUGE)
         relative = (self.log_weights[places] - weights.log_evidence[owner]).exp()
         return Losses(len(sets), owner, self.traced[places], mass, relative, squares.nan_to_num(0))
 
@@ -134,7 +135,7 @@ def _worst(terms: Tensor, owner: Tensor, traced: Tensor, sets: int) -> Tensor:
     if not len(names):
         return terms.new_zeros(sets)
     sums = terms.new_zeros(len(terms), len(names) * sets)
-    sums = add_at(sums, groups * sets + owner, terms.nan_to_num(0), axis=1).unflatten(1, (-1, sets))
+    sums = add_at(sums, groups * sets + owner, terms.nan_to_num(0).clamp(max=_HUGE), axis=1).unflatten(1, (-1, sets))
     of_modes = (sums * (names == 0)[:, None]).sum(1)
     return (of_modes + (sums * (names != 0)[:, None]).amax(1)).amax(0)
 

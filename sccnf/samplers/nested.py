@@ -98,27 +98,28 @@ class NestedLaplace:
 def nested_mixture(target: Target, conditional: Conditional, landmarks: Landmarks, centre: Tensor) -> Mixture:
     """For any number of modes, from a table of ``landmarks`` and the prior's ``centre``.
 
-    A good part of it draws the held nodes from about their prior, and so finds even mass that has no mode.
+    A good part of it draws the held nodes from about their prior, and so finds even mass that has no mode. The
+    landmarks' own Gaussians are another part, for ridges along which the other nodes are not Gaussian after all.
     """
     is_held, degrees = conditional.is_held()[:, None, None], mixture.degrees_for(target)
 
     def components(place: Tensor, sd: Tensor) -> Gaussians:
         return mixture.around(target, place.where(is_held, 0.0), sd.where(is_held, 1.0))
 
-    shares = mixture.at_landmarks(target, landmarks).log_shares.exp()
+    centred = mixture.at_landmarks(target, landmarks)
     count = min(_MOST_KERNELS, max(_FEWEST_KERNELS, _KERNEL_NUMBERS // target.nodes))
-    chosen = resample(shares, count, target.fork("kernels").uniforms(1, 1)[0, 0])
+    chosen = resample(centred.log_shares.exp(), count, target.fork("kernels").uniforms(1, 1)[0, 0])
     kept = landmarks.mapped(lambda x: x.take_along_dim(chosen.expand(*x.shape[:-2], -1, -1), -2))
     spread = conditional.spread[:, None]
     kernels = components(kept.centre, marginal_sds(target, kept).nan_to_num(math.inf).minimum(spread))
     prior = components(centre[:, None].expand(-1, 3, -1), spread * spread.new_tensor([1, 1, 3])[:, None])
     gaussians = Gaussians.joined([kernels, prior], -2)
     log_shares = spread.new_tensor([0.5 / count] * count + [0.2, 0.2, 0.1]).log()[:, None]
-    parts = [
-        (Components(replace(conditional, state=state), gaussians, log_shares.expand(-1, len(target)), degrees), 1.0)
-        for state in _states(target)
-    ]
-    return Mixture.of(target, [*parts, (mixture.over_the_prior(target, centre, conditional.spread), 0.03)])
+    nested = Components(conditional, gaussians, log_shares.expand(-1, len(target)), degrees)
+    states = _states(target)
+    parts = [(replace(nested, coordinates=replace(conditional, state=x)), 0.7 / len(states)) for x in states]
+    wide = mixture.over_the_prior(target, centre, conditional.spread)
+    return Mixture.of(target, [*parts, (centred, 0.27), (wide, 0.03)])
 
 
 def _states(target: Target) -> list[tuple[float, ...]]:

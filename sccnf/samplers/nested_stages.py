@@ -20,7 +20,7 @@ from sccnf.samplers.settings import Settings
 
 _ADAPTATIONS, _EFFORTS = 4, (1, 16)  # a second, larger try is still far cheaper and safer than SMC
 _MOST_EFFORT = 1024  # times the nodes. What fails a large model is the error of its many Gaussians
-_FEWEST_SLOTS = 256  # of a table of landmarks, so that few data sets do not fall into many batches
+_FEWEST_SLOTS = 64  # of a table of landmarks, so that few data sets do not fall into many batches
 
 
 def by_nested_laplace(

@@ -2,9 +2,12 @@
 
 import numpy as np
 import pytest
+import torch
 from scipy import special, stats
 
 import sccnf
+from sccnf.laplace.components import MODE
+from sccnf.samplers.coverage import Losses
 
 ROWS = 60
 T = np.array([0.1, 0.35, 0.55, 0.8, 0.95])
@@ -55,3 +58,16 @@ def test_a_noise_scale_does_not_hide_a_branch_of_the_other_sign():
     source += "observe y ~ Normal(a * (x**3 - 3 * x) * t, sigma)"
     found = log_evidences(source, y)
     assert found == pytest.approx(exact, abs=0.15) and found.mean() == pytest.approx(exact, abs=0.04)
+
+
+def test_a_flow_on_a_mode_that_is_a_million_nats_too_low_does_not_pass():
+    model = sccnf.compile_source("x ~ Normal(0.5, 1)\nobserve y ~ Normal([x**2, x], 0.001)")
+    guide = sccnf.train(model, steps=0, start="anchor")
+    summary = guide.infer({"y": np.column_stack([np.linspace(1, 9, ROWS), -np.sqrt(np.linspace(1, 9, ROWS))])}).summary
+    assert (summary["verdict"] == "ok").all()
+    assert summary["x.mean"].to_numpy() == pytest.approx(-np.sqrt(np.linspace(1, 9, ROWS)), abs=1e-3)
+
+
+def test_a_loss_that_overflows_still_matters():
+    huge, none = torch.tensor([torch.inf, torch.inf]).double(), torch.zeros(2, dtype=torch.long)
+    assert Losses(1, none, torch.tensor([MODE, 0]), huge, huge, huge[None]).matter(512).all()
