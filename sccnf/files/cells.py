@@ -61,7 +61,8 @@ def as_text(value: object) -> str:
 def _bytes_as_text(value: bytes) -> str:
     """Bytes that are not printable UTF-8 are escaped as in Python, so that two keys never become one."""
     text = value.decode(errors="surrogateescape")
-    return as_text(text) if text.isprintable() else repr(bytes(value))[2:-1].replace(" ", r"\x20")
+    is_plain = text.isprintable() and "\\" not in text  # or it might spell another key's escape
+    return as_text(text) if is_plain else repr(bytes(value))[2:-1].replace(" ", r"\x20")
 
 
 def to_labels(cells: Sequence[object] | Array) -> Cells:

@@ -111,6 +111,7 @@ def test_what_may_be_a_long_table_gets_a_message():
 
 IDS = {
     "not UTF-8": ([b"\xff1", b"\xfe1"], [r"\xff1", r"\xfe1"]),
+    "like an escape": ([b"\xff", rb"\xff"], [r"\xff", r"\\xff"]),
     "bytes that are spaces": ([b"\x01\t", b"\x01 "], [r"\x01\t", r"\x01\x20"]),
     "UTF-8": (["é".encode(), b"b"], ["é", "b"]),
     "dates": (pd.to_datetime(["2024-03-01", "2024-03-02"]).as_unit("ns"), ["2024-03-01", "2024-03-02"]),
