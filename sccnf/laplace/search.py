@@ -49,6 +49,7 @@ _WORTH_TRACING, _WORTH_A_ROUND, _WORTH_KEEPING = 1e-3, 1e-4, 1e-12  # shares of 
 _MANY_MODES = 0.4  # of a round's climbs: if more end in new places, however low, a higher one may be unseen
 _WINDING = 24  # points on one latent's profiles. A Gaussian has 8; a far longer ridge is seldom the only one
 _SAME_PLACE, _SAME_HEIGHT = 2.0, 2.0  # squared standard deviations, and nats
+_VALLEY = 10.0  # nats; a chord of a curved ridge may dip by a few
 _ON_A_PROFILE = 6.0  # the same; between two of its points, a ridge bends away from their Gaussians
 
 
@@ -268,12 +269,12 @@ class _Search:
         return self.centre[:, None] + self.spread[:, None] * torch.special.ndtri((ranks.double() + 0.5) / count)
 
     def _unexplained(self, ends: Landmarks, known: Landmarks, among_ends: bool = True) -> Landmarks:
-        """The ends that lie in no Gaussian of about their height or more: neither a known one, nor a higher end's."""
+        """The ends that share no hill with a Gaussian of about their height or more: a known one, or a higher end's."""
         everything = Landmarks.joined([known, ends]) if among_ends else known
         if not len(ends) or not len(everything):
             return ends
-        sets, is_new = len(self.target), torch.ones_like(ends.owner, dtype=torch.bool)
-        ranks, numbers = ends.ranks(ends.log_prob, sets), torch.arange(len(ends), device=is_new.device)
+        sets, explainers = len(self.target), torch.full_like(ends.owner, -1)
+        ranks, numbers = ends.ranks(ends.log_prob, sets), torch.arange(len(ends), device=explainers.device)
         widest = int(ranks.max()) + 1
         own = ranks.new_full((widest, sets), -1).index_put_((ranks, ends.owner), numbers)
         for chosen, table in everything.tables(
@@ -290,9 +291,23 @@ class _Search:
             rival = (table - len(known))[:, None]
             is_known = (rival < 0) & (others.log_prob[:, None] > points.log_prob - _SAME_HEIGHT)
             is_higher = (rival >= 0) & (ranks[rival.clamp(min=0)] < ranks[places])
-            is_explained = (is_near & (is_known | is_higher)).any(0) & (places >= 0)
-            is_new[places[is_explained]] = False
+            nearest, slot = distances.masked_fill(~(is_near & (is_known | is_higher)), math.inf).min(0)
+            is_explained = nearest.isfinite() & (places >= 0)
+            explainers[places[is_explained]] = table.gather(0, slot)[is_explained]
+        explained = (explainers >= 0).nonzero()[:, 0]
+        explained = explained[ends.owner[explained].argsort(stable=True)]
+        is_new = explainers < 0
+        is_new[explained] = self._has_valley(everything[explainers[explained]], ends[explained])
         return ends[is_new]
+
+    def _has_valley(self, first: Landmarks, second: Landmarks) -> Tensor:
+        """Halfway between each pair, along the first one's bend. At a fold a Gaussian is far wider than its hill."""
+        if not len(first):
+            return first.is_held_out
+        along = (second.centre - first.centre).gather(0, first.traced.clamp(min=0)[None])
+        middle = (first.centre + second.centre) / 2 - first.bend * along.square() / 4
+        log_prob = self.target.rough[second.owner].log_joint(middle[:, None])[0]
+        return log_prob < torch.minimum(first.log_prob, second.log_prob) - _VALLEY
 
     def _trace(self, new: Landmarks, known: Landmarks) -> tuple[Landmarks, Landmarks]:
         """Trace the heaviest new modes in turn. An end that lies on a profile was a climb that stalled on its ridge."""

@@ -11,7 +11,10 @@ from sccnf.backends.native.reductions import mean_log1p, moments
 from sccnf.backends.target import Target
 
 HIGHEST_K_HAT = 0.7
-_NO_TAIL = 2.0  # a Pareto distribution fitted to weights within this factor describes their bumps, not a tail
+# The tail has visibly ended if this many of the largest weights lie within this factor. A Pareto fit then describes
+# their bumps. For a true shape of 0.7 that happens once in a thousand times.
+_PLATEAU, _NO_TAIL = 16, 2.0
+_HEAVY = 0.5  # the shape from which weights have no variance
 
 
 @dataclass(frozen=True)
@@ -49,11 +52,14 @@ def weigh(log_weights: Tensor, u: Tensor | None = None) -> Weights:
 
     levels = (torch.arange(length, dtype=raw.dtype, device=raw.device)[:, None] + 0.5) / length
     smoothed = (threshold + scale * torch.expm1(-k_hat * torch.log1p(-levels)) / k_hat).clamp(max=1)
-    is_flat = threshold > 1 / _NO_TAIL
+    plateau = largest[:_PLATEAU]
+    is_flat = (threshold > 1 / _NO_TAIL) | ((plateau[-1] > 1 / _NO_TAIL) & ~(k_hat <= _HEAVY))
     smoothed = torch.where(smoothed.isfinite().all(0) & ~is_flat & (threshold > 0), smoothed, tail)
     weights = raw.scatter(0, places[:-1].flip(0), smoothed)
     k_hat = k_hat.nan_to_num(math.inf, math.inf)
-    k_hat = torch.where(is_flat, torch.minimum(k_hat, (tail / threshold).log().mean(0)), k_hat)  # Hill's estimate
+    k_hat = torch.where(
+        is_flat, torch.minimum(k_hat, (plateau[:-1] / plateau[-1]).log().mean(0)), k_hat
+    )  # Hill's estimate
     ess = effective_size(raw)
     if u is not None and len(u):
         ess = torch.minimum(ess, _moment_ess(raw / raw.sum(0), u))
