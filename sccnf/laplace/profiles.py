@@ -23,6 +23,7 @@ _FALL_IN_A_STEP = 4.0  # nats of the marginal that the steps aim for
 _WORTH_A_RESTART = 8.0  # nats below the whole mass, for a point that lies past the end of another profile
 _ANOTHER_HILL = 3.0  # nats above its own mode
 _AS_EXPECTED = 1.0  # nats
+_SAME_MOVE = 0.3  # relative; on a smooth ridge half the step needs a quarter of the correction, or less
 _SHORTEST_STEP = 1e-5  # of the first: the ridge has then met a wall or turned back
 _MOST_STEPS, _CORRECTIONS = 1024, 6
 
@@ -34,7 +35,7 @@ class _Walkers:
     Attributes:
         bend: Half of the ridge's second derivative by that node.
         top: The log mass of the heaviest step that the profile has or would have, were it the whole posterior's.
-        last_gain: That of the latest correction, if its step was refused.
+        last_move: The length of the latest correction, in the prior's spreads, if its step was refused.
     """
 
     profile: Tensor
@@ -46,7 +47,7 @@ class _Walkers:
     log_prob: Tensor
     log_marginal: Tensor
     top: Tensor
-    last_gain: Tensor
+    last_move: Tensor
 
     def __getitem__(self, places: Tensor) -> "_Walkers":
         return _Walkers(*(select(getattr(self, x.name), places) for x in fields(self)))
@@ -149,17 +150,17 @@ class _Tracer:
             profile, step = walkers.profile, walkers.step
             if not len(step):
                 break
-            found = self._correct(
-                walkers.u + step * (walkers.tangent + step * walkers.bend), profile, step, _CORRECTIONS
-            )
+            predicted = walkers.u + step * (walkers.tangent + step * walkers.bend)
+            found = self._correct(predicted, profile, step, _CORRECTIONS)
             # Past a fold the information vanishes, and promises a gain that is not there. So no more is believed than
             # would bring the point back to the last one's height.
             fall = (walkers.log_prob - found["log_prob"]).clamp(min=0)
             gain, log_marginal = found["gain"] + found["expected"].minimum(fall), found["log_marginal"]
-            # Where halving the step hardly changed the gain, the ridge has folded: the walk jumps to its next branch.
-            has_jumped = ((gain / walkers.last_gain - 1).abs() < 0.5) & (
-                log_marginal > walkers.log_marginal - _FALL_IN_A_STEP
-            )
+            # Where halving the step hardly shortened the correction, the ridge has folded: the walk jumps to its next
+            # branch. The gain would not tell, since under heavy tails it is only the log of that length.
+            move = ((found["centre"] - predicted) / select(self.spread, self.owner[profile])).norm(dim=0)
+            has_jumped = (move / walkers.last_move - 1).abs() < _SAME_MOVE
+            has_jumped &= log_marginal > walkers.log_marginal - _FALL_IN_A_STEP
             has_landed = log_marginal.isfinite() & ((gain < _NEAR_THE_RIDGE) | has_jumped)
             bend = ((found["tangent"] - walkers.tangent) / (2 * step)).masked_fill(gain >= _NEAR_THE_RIDGE, 0)
             log_mass = log_marginal + step.abs().log()
@@ -192,7 +193,7 @@ class _Tracer:
                 torch.where(has_landed, found["log_prob"], walkers.log_prob),
                 torch.where(has_landed, log_marginal, walkers.log_marginal),
                 torch.where(has_landed, torch.maximum(walkers.top, log_mass), walkers.top),
-                torch.where(has_landed, math.inf, gain),
+                torch.where(has_landed, math.inf, move),
             )
             length = walkers.step.abs()
             has_fallen = has_landed & (log_marginal + length.maximum(walkers.first_step).log() < walkers.top - _DEPTH)
