@@ -187,9 +187,9 @@ FEATURES = {
     "simulate": [_case(simulating, MRI, 100), _case(simulating, MRI, 1_000_000)],
     "train": [_case(training, MRI, 10), _case(training, MRI, 300), _case(training, MRI, 5, "ffjord")],
     "latency": [_case(answering, MRI, 1), _case(whole_job, MRI, 1)],
-    "stage-flow": [_case(answering, MRI, 20), _case(answering, MRI, 2000)],
-    "stage-adapted": [_case(answering, MRI, 5, steps=1), _case(answering, MRI, 100, steps=1)],
-    "stage-smc": [_case(answering, "circuit", 5, steps=1), _case(answering, "circuit", 20, steps=1)],
+    "trained": [_case(answering, MRI, 20), _case(answering, MRI, 2000)],
+    "untrained": [_case(answering, MRI, 5, steps=1), _case(answering, MRI, 100, steps=1)],
+    "several-modes": [_case(answering, "circuit", 5, steps=1), _case(answering, "circuit", 20, steps=1)],
     "ode": [_case(simulating, SIR, 1000), _case(training, SIR, 5), _case(answering, SIR, 2, steps=5)],
     "recursion": [
         _case(answering, "state_space", 100, steps=10),

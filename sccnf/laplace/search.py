@@ -270,6 +270,8 @@ class _Search:
 
     def _unexplained(self, ends: Landmarks, known: Landmarks, among_ends: bool = True) -> Landmarks:
         """The ends that share no hill with a Gaussian of about their height or more: a known one, or a higher end's."""
+        if among_ends:
+            ends = self._without_repeats(ends)
         everything = Landmarks.joined([known, ends]) if among_ends else known
         if not len(ends) or not len(everything):
             return ends
@@ -299,6 +301,19 @@ class _Search:
         is_new = explainers < 0
         is_new[explained] = self._has_valley(everything[explainers[explained]], ends[explained])
         return ends[is_new]
+
+    def _without_repeats(self, ends: Landmarks) -> Landmarks:
+        """Most climbs end at their data set's highest point. This drops those quickly, with no table of all pairs."""
+        if not len(ends):
+            return ends
+        ends = ends[ends.owner.argsort(stable=True)]
+        is_highest = ends.ranks(ends.log_prob, len(self.target)) == 0
+        highest = ends.owner.new_zeros(len(self.target)).index_copy(
+            0, ends.owner[is_highest], is_highest.nonzero()[:, 0]
+        )
+        best = ends[highest[ends.owner]]
+        is_near = ((ends.centre - best.centre).square() / best.variances).sum(0) < _SAME_PLACE
+        return ends[is_highest | ~is_near | self._has_valley(best, ends)]
 
     def _has_valley(self, first: Landmarks, second: Landmarks) -> Tensor:
         """Halfway between each pair, along the first one's bend. At a fold a Gaussian is far wider than its hill."""

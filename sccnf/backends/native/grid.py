@@ -23,6 +23,7 @@ _KINDS = {torch.float32: "float", torch.float64: "double", torch.int64: "i64"}
 # A GPU's threads go down strips of this many along the inner axis. That fills whole transactions of its memory, and
 # what does not vary along the outer axis stays in the cache.
 _STRIP = 8
+LARGEST_TEAM = WARP
 
 #: Doubles that a loop gathers, each with the function that joins two parts of it.
 Totals = Mapping[Variable, Callable[[Value, Value], Value]]
@@ -61,7 +62,7 @@ class Arguments:
         arrays: Tensors that end in those two axes. An axis of length 1 is repeated.
         tables: Tensors that are the same for all points, such as weights.
         scratch: How many numbers of each type a point keeps to itself.
-        has_teams: On a GPU each point is a warp, whose threads divide the work of ``Point.reducing``.
+        has_teams: All lanes of a CPU, or a warp of a GPU, serve one point and divide the work of ``Point.reducing``.
     """
 
     shape: tuple[int, int]
@@ -87,7 +88,7 @@ class Point:
     def __init__(self, function: Function, signature: Signature, outer: Value, inner: Value) -> None:
         self.function = function
         target, parameters = function.module.target, iter(function.parameters[2:])
-        left = function.parameters[1] - inner
+        left = function.constant(I64, 1) if signature.has_teams else function.parameters[1] - inner
         self._lanes_in_use = where(left < target.lanes, left, target.lanes)
         self._arrays: dict[str, tuple[str, Value, list[Value]]] = {}
         for name, kind, rank in signature.arrays:
@@ -129,6 +130,11 @@ class Point:
             found.set(self.load(name, *index))
         return found.get()
 
+    def load_step(self, name: str, step: Value) -> Value:
+        """Each team member's entry at a step of ``reducing``, from an array that is contiguous along its first axis."""
+        kind, address, _ = self._locate(name, (step,))
+        return self.function.load(kind, address)
+
     def store(self, value: Value, name: str, *index: Operand) -> None:
         kind, address, stride = self._locate(name, index)
         if self.function.module.target.is_gpu:
@@ -160,8 +166,11 @@ class Point:
 
     @contextmanager
     def reducing(self, count: Value, totals: Totals) -> Iterator[Value]:
-        """A loop over ``range(count)``. Each total must start as a value that its function ignores, as a sum does 0."""
-        member = _register(self.function, "tid") & (self._team - 1) if self._team > 1 else 0
+        """A team's loop over ``range(count)``, which must be a multiple of ``LARGEST_TEAM``.
+
+        Each total must start as a value that its function ignores, as a sum does 0. All members then have the result.
+        """
+        member = _register(self.function, "tid") & (self._team - 1) if self.function.module.target.is_gpu else 0
         with self.function.loop(member, count, self._team) as step:
             yield step
         for level in range(self._team.bit_length() - 1):
@@ -239,13 +248,19 @@ def _register(function: Function, name: str) -> Value:
 
 
 def _team(has_teams: bool, target: Target) -> int:
-    """The threads of each point."""
-    return WARP if has_teams and target.is_gpu else 1
+    """The threads or lanes of each point."""
+    if not has_teams:
+        return 1
+    return WARP if target.is_gpu else target.lanes
 
 
 def _from_partner(x: Value, distance: int) -> Value:
-    """The double that another thread of the warp holds: the one whose number differs in this bit."""
-    function, bits = x.function, x.view("i64")
+    """The double that another member of the team holds: the one whose number differs in this bit."""
+    function, target = x.function, x.function.module.target
+    if not target.is_gpu:
+        partners = ", ".join(f"i32 {lane ^ distance}" for lane in range(target.lanes))
+        return function.add(x.type, f"shufflevector {x}, {x}, <{target.lanes} x i32> <{partners}>")
+    bits = x.view("i64")
     everyone, partner, last = (function.constant(I32, number) for number in (-1, distance, WARP - 1))
     low, high = (
         function.call("llvm.nvvm.shfl.sync.bfly.i32", I32, [everyone, half.to("i32"), partner, last]).to("i64")
@@ -271,7 +286,8 @@ def write_kernel(program: Program, signature: Signature, target: Target) -> Modu
                 with function.only_if(inner < inners):
                     program.write(Point(function, signature, row - strip * outers, inner))
         else:  # in this order, what does not vary along the outer axis stays in the cache
-            with function.loop(0, inners, target.lanes) as inner, function.loop(0, outers) as outer:
+            at_once = 1 if signature.has_teams else target.lanes
+            with function.loop(0, inners, at_once) as inner, function.loop(0, outers) as outer:
                 program.write(Point(function, signature, outer, inner))
         function.finish()
     return module
@@ -293,7 +309,8 @@ def lanes(device: torch.device) -> int:
 @cache
 def _compiled(program: Program, signature: Signature, device: torch.device) -> Callable[..., None]:
     """A function of the number of blocks and of the kernel's parameters."""
-    module = write_kernel(program, signature, _target(device))
+    is_host_team = signature.has_teams and device.type == "cpu"  # its lanes hold doubles
+    module = write_kernel(program, signature, host() if is_host_team else _target(device))
     if module.target.is_gpu:
         return cuda.Kernel(module, "kernel", device).launch
     kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(signature.parameters()))(*jit.load(module, ["kernel"]))
@@ -310,6 +327,7 @@ def run(program: Program, arguments: Arguments) -> None:
     target, blocks = _target(device), 1
     # Lanes along the first axis take more trouble to fill, so they must save a good part of the steps.
     is_swapped = 1.15 * second * -(-first // target.lanes) < first * -(-second // target.lanes)
+    is_swapped = is_swapped and not arguments.has_teams
     if target.is_gpu:
         block_bytes = target.block * sum(dtype.itemsize * rows for dtype, rows in arguments.scratch.items())
         threads = first * second * _team(arguments.has_teams, target)

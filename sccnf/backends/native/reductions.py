@@ -63,22 +63,28 @@ def mean_log1p(rates: Tensor, x: Tensor) -> Tensor:
 
 
 def _reduce(program: grid.Program, values: Tensor, weights: Tensor, results: int) -> Tensor:
-    elements, draws, sets = values.shape
+    elements, _, sets = values.shape
     found = values.new_empty(results, elements, sets, dtype=torch.float64)
     weights = weights[None] if weights.ndim == 2 else weights
-    if not values.is_cpu:  # the threads of a team read neighbouring draws
-        values, weights = values.mT.contiguous().mT, weights.mT.contiguous().mT
-    arrays = {"values": values.double().transpose(0, 1), "weights": weights.double().transpose(0, 1), "found": found}
-    grid.run(program, grid.Arguments((elements, sets), arrays, sizes={"draws": draws}, has_teams=True))
+    arrays = {"values": _along_draws(values), "weights": _along_draws(weights), "found": found}
+    grid.run(program, grid.Arguments((elements, sets), arrays, sizes={"draws": len(arrays["values"])}, has_teams=True))
     return found
+
+
+def _along_draws(x: Tensor) -> Tensor:
+    """As (draws, elements, sets), contiguous along the draws, and with enough zeros after them for a whole team."""
+    elements, draws, sets = x.shape
+    copy = x.new_empty(elements, sets, draws + -draws % grid.LARGEST_TEAM, dtype=torch.float64)
+    copy[..., :draws], copy[..., draws:] = x.mT, 0
+    return copy.permute(2, 0, 1)
 
 
 @contextmanager
 def _each_draw(point: grid.Point, without_weight: float, totals: grid.Totals) -> Iterator[tuple[Value, Value]]:
     """A loop that yields each draw's value and weight, and gathers the ``totals``."""
     with point.reducing(point.sizes["draws"], totals) as draw:
-        weight = point.load_often("weights", draw)
-        yield where(weight > 0, point.load_often("values", draw), without_weight), weight
+        weight = point.load_step("weights", draw)
+        yield where(weight > 0, point.load_step("values", draw), without_weight), weight
 
 
 def _start(point: grid.Point, *numbers: float) -> list[Variable]:
@@ -143,9 +149,9 @@ def _bisect(point: grid.Point, level: float, low: Variable, high: Variable) -> V
         mass, below, above = _start(point, 0, -math.inf, math.inf)
         with _each_draw(point, math.nan, {mass: add, below: at_least, above: at_most}) as (x, weight):
             is_below = x <= pivot
-            mass.set(where(is_below, mass.get() + weight, mass.get()))
-            below.set(where(is_below & (x > below.get()), x, below.get()))
-            above.set(where((x > pivot) & (x < above.get()), x, above.get()))
+            mass.set(mass.get() + where(is_below, weight, 0))
+            below.set(at_least(below.get(), where(is_below, x, -math.inf)))
+            above.set(at_most(above.get(), where(x > pivot, x, math.inf)))
         is_open, is_reached = low.get() < high.get(), mass.get() >= level
         high.set(where(is_open & is_reached, below.get(), high.get()))
         low.set(where(is_open & ~is_reached, above.get(), low.get()))
