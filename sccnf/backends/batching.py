@@ -38,9 +38,9 @@ def in_pieces(function: Callable[[Tensor], Sequence[Tensor]], u: Tensor, element
 
 
 def select(x: Tensor, chosen: Tensor) -> Tensor:
-    """``x[..., chosen]``, which torch would copy element by element."""
+    """``x[..., chosen]``, for which ``gather`` is several times as fast as indexing or ``index_select``."""
     flat = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    return flat.index_select(1, chosen).view(*x.shape[:-1], len(chosen))
+    return flat.gather(1, chosen.expand(len(flat), -1)).view(*x.shape[:-1], len(chosen))
 
 
 def slices(count: int, most: int) -> list[slice]:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sccnf.backends.batching import select
 from sccnf.backends.executable import Query
 from sccnf.backends.instance import Instance
 from sccnf.backends.torch_functions import uniform
@@ -53,7 +54,7 @@ class Target:
         return len(self.keys)
 
     def __getitem__(self, sets: Tensor | slice) -> "Target":
-        data = self.data[:, sets] if isinstance(sets, slice) else self.data.index_select(1, sets)
+        data = self.data[:, sets] if isinstance(sets, slice) else select(self.data, sets)
         return Target(self.instances, self.which[sets], data, self.keys[sets])
 
     @property

@@ -23,15 +23,25 @@ def has_plate(instance: Instance) -> bool:
     return len(global_nodes(instance)) < len(instance.mask)
 
 
+def _is_linear(instance: Instance) -> list[bool]:
+    def find() -> list[bool]:
+        linear, site_of = linear_latents(instance.program), instance.graph.latents.site
+        return [site_of(latent).target.variable in linear for latent in instance.mask.latents.tolist()]
+
+    return instance.once("linear nodes", find)
+
+
 def nonlinear_globals(instance: Instance) -> tuple[int, ...]:
     """The global nodes that do not enter linearly. Given them, the other nodes are nearly Gaussian."""
+    is_linear = _is_linear(instance)
+    return tuple(node for node in global_nodes(instance) if not is_linear[node])
 
-    def find() -> tuple[int, ...]:
-        linear, site_of = linear_latents(instance.program), instance.graph.latents.site
-        latents = instance.mask.latents.tolist()
-        return tuple(node for node in global_nodes(instance) if site_of(latents[node]).target.variable not in linear)
 
-    return instance.once("nonlinear globals", find)
+def scan_groups(instance: Instance) -> list[int]:
+    """A number for each node: its own if it is a nonlinear global, one for all nonlinear plates, and -1 if linear."""
+    own, is_linear = set(nonlinear_globals(instance)), _is_linear(instance)
+    of_plates = next((node for node, flag in enumerate(is_linear) if not flag and node not in own), -1)
+    return [-1 if flag else node if node in own else of_plates for node, flag in enumerate(is_linear)]
 
 
 def is_separable(instance: Instance) -> bool:

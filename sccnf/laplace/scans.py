@@ -6,13 +6,13 @@ posterior: that is the limit of a small noise scale, and shows a hill that a lar
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sccnf.backends.batching import sets_at_once, slices
+from sccnf.backends.batching import select, sets_at_once, slices
 from sccnf.backends.target import Target
 from sccnf.compiler.ir import functions as fn
 from sccnf.compiler.ir.arrays import Array, zeros
@@ -20,6 +20,7 @@ from sccnf.compiler.ir.density import Density, impossible_if_undefined
 from sccnf.compiler.ir.queries import Arrays
 from sccnf.laplace.curvature import information_of, sparsity_of
 
+POSTERIOR, LIKELIHOOD, BOTH = slice(0, 1), slice(1, 2), slice(0, 2)  # the kinds of height that a scan has
 REACH = 8.0  # in the prior's standard deviations, on each side
 _FAR_SHARE, _FAR_REACH = 0.25, 300.0  # that share of the points go on geometrically, for heavy-tailed priors
 _NEAREST = 3.0  # a mode's sds, beyond which the grid around it is geometric
@@ -74,41 +75,57 @@ class Grid:
 
 
 @dataclass(frozen=True)
+class Choice:
+    """Which peaks a scan keeps: of each of some ``kinds``, the ``most`` highest in each group of nodes.
+
+    Attributes:
+        groups: Each node's group, or -1 if it is not scanned.
+        is_mode: The base is a mode, whose own hill is left out.
+    """
+
+    kinds: slice
+    groups: Tensor
+    most: int
+    is_mode: bool
+
+
+@dataclass(frozen=True)
 class Peaks:
-    """Points that differ from their base in one node, shaped (nodes, peaks, sets), with a mask for those that exist.
+    """Points that differ from their base in one node, shaped (nodes, peaks), in the order of their data sets.
 
     Attributes:
         is_crowded: (colours, sets). The grid was too coarse to have seen every hill of that colour's nodes.
     """
 
     u: Tensor
-    exists: Tensor
+    owner: Tensor
     is_crowded: Tensor
 
 
-def scan(target: Target, base: Tensor, grid: Grid, shades: Tensor, most: int, is_mode: bool) -> Peaks:
-    """The ``most`` highest peaks of the posterior and of the likelihood, along the nodes of some colours, ``shades``.
+def scan(target: Target, base: Tensor, grid: Grid, shades: Tensor, choice: Choice) -> Peaks:
+    """The peaks along the nodes of some colours, ``shades``, from a ``base`` that is (nodes, sets)."""
+    colours = sparsity_of(target.instance).colours
+    shades = shades[torch.isin(shades, target.instance.tensor(colours)[choice.groups >= 0])]
+    if not len(shades):
+        return Peaks(base[:, :0], shades, base.new_zeros(colours.max() + 1, len(target), dtype=torch.bool))
+    parts = []
+    count = sets_at_once(8 * grid.points * len(shades) * np.bincount(colours).max(), target.device)
+    for sets in slices(len(target), count):
+        found = _scan(target[sets], base[:, sets], grid[sets], shades, choice)
+        parts.append(replace(found, owner=found.owner + sets.start))
+    return Peaks(*(torch.cat([getattr(part, name) for part in parts], -1) for name in ("u", "owner", "is_crowded")))
 
-    ``base`` is (nodes, sets). If it ``is_mode``, its own hill is left out.
-    """
-    widest = np.bincount(sparsity_of(target.instance).colours).max()
-    count = sets_at_once(8 * grid.points * len(shades) * widest, target.device)
-    parts = [_scan(target[x], base[:, x], grid[x], shades, most, is_mode) for x in slices(len(target), count)]
-    return Peaks(*(torch.cat([getattr(part, name) for part in parts], -1) for name in ("u", "exists", "is_crowded")))
 
-
-def _scan(target: Target, base: Tensor, grid: Grid, shades: Tensor, most: int, is_mode: bool) -> Peaks:
+def _scan(target: Target, base: Tensor, grid: Grid, shades: Tensor, choice: Choice) -> Peaks:
     colours, tensor = sparsity_of(target.instance).colours, target.instance.tensor
     spacing, steps = 2 / grid.points, torch.arange(grid.points, device=target.device)[:, None]
     lowest = spacing * target.uniforms(1, 1)[0, 0] - 1
     offsets = grid.stretch(lowest + spacing * steps, target.everyone())
     inputs = {"colour": shades.repeat_interleave(grid.points)[:, None], "offset": offsets.repeat(len(shades), 1)}
     fixed = {"base": base, "centre": grid.origin, "spread": grid.scale}
-    found = target.rough.run(_conditionals, inputs, fixed)["log_probs"]
-    if grid.growth is not None:  # so near a mode, a peak of the likelihood is that same hill without the prior
-        found = found[:1]
+    found = target.rough.run(_conditionals, inputs, fixed)["log_probs"][choice.kinds]
     # From (kinds, places within a colour, shades × points, sets) to (kinds, scanned nodes, points, sets)
-    nodes, shade = (tensor(colours)[:, None] == shades).nonzero(as_tuple=True)
+    nodes, shade = ((tensor(colours)[:, None] == shades) & (choice.groups >= 0)[:, None]).nonzero(as_tuple=True)
     slots = tensor(_places_within(colours))[nodes] * len(shades) + shade
     heights = found.unflatten(2, (len(shades), grid.points)).flatten(1, 2).index_select(1, slots)
 
@@ -131,21 +148,18 @@ def _scan(target: Target, base: Tensor, grid: Grid, shades: Tensor, most: int, i
     height, z = height + (bend * shift.square()).nan_to_num(0, 0, 0), lowest[owner] + spacing * (place + shift)
     origin, scale = grid.origin[node, owner], grid.scale[node, owner]
     value, next_value = (origin + scale * grid.stretch(x, owner) for x in (z, z + spacing))
-    if is_mode:
+    if choice.is_mode:
         is_other = (value - base[node, owner]).abs() > next_value - value
         # Scans of different nodes have different terms, so each is measured from its own top.
         height = height - heights.amax(2)[kind, line, owner]
         kind, node, owner, height, value = (x[is_other] for x in (kind, node, owner, height, value))
 
     order = height.argsort(descending=True, stable=True)
-    group = (2 * owner + kind)[order]
-    order, group = order[group.argsort(stable=True)], group.sort().values
+    group, places = ((2 * owner + kind) * target.nodes + choice.groups[node])[order].sort(stable=True)
     rank = torch.arange(len(order), device=target.device) - torch.searchsorted(group, group)
-    kept, slot = order[rank < most], (2 * rank + group % 2)[rank < most]
-    u = base[:, None].repeat(1, 2 * most, 1)
-    exists = torch.zeros_like(u[0], dtype=torch.bool)
-    u[node[kept], slot, owner[kept]], exists[slot, owner[kept]] = value[kept], True
-    return Peaks(u, exists, is_crowded)
+    kept = order[places][rank < choice.most]
+    u = select(base, owner[kept]).scatter(0, node[kept][None], value[kept][None])
+    return Peaks(u, owner[kept], is_crowded)
 
 
 def _in_a_crowd(line: Tensor, place: Tensor, is_sharp: Tensor) -> Tensor:

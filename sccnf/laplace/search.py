@@ -17,8 +17,8 @@ from sccnf.laplace import scoring
 from sccnf.laplace.components import MODE, Landmarks
 from sccnf.laplace.curvature import Curvature, information_of, sparsity_of
 from sccnf.laplace.profiles import trace_profiles
-from sccnf.laplace.roles import global_nodes, is_separable
-from sccnf.laplace.scans import Grid, Peaks, scan
+from sccnf.laplace.roles import global_nodes, is_separable, scan_groups
+from sccnf.laplace.scans import BOTH, LIKELIHOOD, POSTERIOR, Choice, Grid, scan
 from sccnf.laplace.sweeps import sweep
 
 
@@ -238,33 +238,42 @@ class _Search:
         ranks, everyone = modes.ranks(modes.log_mass, len(self.target)), self.target.everyone()
         found, is_crowded = [modes[:0]], torch.zeros_like(grids, dtype=torch.bool)
 
-        every_shade = torch.arange(len(grids), device=grids.device)
+        every_shade, as_one = torch.arange(len(grids), device=grids.device), grids.new_zeros(self.target.nodes)
 
-        def climb_peaks(sets: Tensor, own: _Search, peaks: Peaks) -> None:
-            ends = own._climb(peaks.u, peaks.exists)
-            found.append(replace(ends, owner=sets[ends.owner]))
+        def scan_and_climb(
+            sets: Tensor, name: object, base: Tensor, grid: Grid, shades: Tensor, choice: Choice
+        ) -> None:
+            peaks = scan(self.target[sets].fork(name, grid.points), base, grid, shades, choice)
+            found.append(self._climb_from(peaks.u, sets[peaks.owner]))
+            if grid.growth is None:
+                is_crowded[:, sets] |= peaks.is_crowded
 
-        def scan_the_prior(base: Tensor, sets: Tensor, name: object, most: int, is_mode: bool) -> None:
+        def over_the_prior(sets: Tensor, name: object, base: Tensor, choice: Choice) -> None:
             for places, points, shades in _alike(grids[:, sets]):
-                own = self._of(sets[places], name, points)
-                peaks = scan(own.target, base[:, places], Grid(own.centre, own.spread, points), shades, most, is_mode)
-                is_crowded[:, sets[places]] |= peaks.is_crowded
-                climb_peaks(sets[places], own, peaks)
+                grid = Grid(self.centre, self.spread, points)[sets[places]]
+                scan_and_climb(sets[places], name, base[:, places], grid, shades, choice)
 
-        for number, base in enumerate(self._strata(size.bases).unbind(1)):
-            scan_the_prior(base, everyone, ("prior", number), max(1, size.peaks // 8), is_mode=False)
+        # Away from a mode, every climb settles the linear nodes anyway, and their peaks would crowd out the others'.
+        by_node = Choice(
+            LIKELIHOOD, grids.new_tensor(scan_groups(self.target.instance)), max(1, size.peaks // 8), False
+        )
+        for number, base in enumerate(self._strata(max(2, size.bases)).unbind(1)):
+            over_the_prior(everyone, ("prior", number), base, by_node)
         for rank in range(size.bases):
             bases = modes[ranks == rank]
             bases = bases[bases.owner.argsort()]
-            scan_the_prior(bases.centre, bases.owner, ("mode", rank), size.peaks, is_mode=True)
+            over_the_prior(bases.owner, ("mode", rank), bases.centre, Choice(BOTH, as_one, size.peaks, True))
+            # So near a mode, a peak of the likelihood would be that same hill without the prior.
+            nearby = Choice(POSTERIOR, as_one, size.peaks, True)
             for places, grid in Grid.around(bases.centre, bases.variances.sqrt(), self.spread[:, bases.owner]):
-                own = self._of(bases.owner[places], "around", rank)
-                peaks = scan(own.target, grid.origin, grid, every_shade, size.peaks, is_mode=True)
-                climb_peaks(bases.owner[places], own, peaks)
+                scan_and_climb(bases.owner[places], ("around", rank), grid.origin, grid, every_shade, nearby)
         return Landmarks.joined(found), is_crowded
 
     def _strata(self, count: int) -> Tensor:
-        """A Latin hypercube of so many points of the prior, (nodes, points, sets). A single one is its median."""
+        """A Latin hypercube of so many points of the prior, (nodes, points, sets).
+
+        With an even number none is at the median, where an amplitude is often 0 and hides the latents behind it.
+        """
         ranks = self.target.fork("strata").uniforms(self.target.nodes, count).argsort(1)
         return self.centre[:, None] + self.spread[:, None] * torch.special.ndtri((ranks.double() + 0.5) / count)
 

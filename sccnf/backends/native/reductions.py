@@ -73,10 +73,10 @@ def _reduce(program: grid.Program, values: Tensor, weights: Tensor, results: int
 
 def _along_draws(x: Tensor) -> Tensor:
     """As (draws, elements, sets), contiguous along the draws, and with enough zeros after them for a whole team."""
-    elements, draws, sets = x.shape
-    copy = x.new_empty(elements, sets, draws + -draws % grid.LARGEST_TEAM, dtype=torch.float64)
-    copy[..., :draws], copy[..., draws:] = x.mT, 0
-    return copy.permute(2, 0, 1)
+    if added := -x.shape[1] % grid.LARGEST_TEAM:
+        x = torch.nn.functional.pad(x, (0, 0, 0, added))
+    by_set = x.double().flatten(0, 1).T.contiguous()  # torch transposes a matrix faster than a batch of them
+    return by_set.unflatten(1, x.shape[:2]).permute(2, 1, 0)
 
 
 @contextmanager
