@@ -93,7 +93,8 @@ def _with_true_scale_steps(here: Scored, direction: Array) -> Array:
 
 
 def climb(density: Density, given: Arrays, for_search: bool = False) -> Arrays:
-    """From `u`, take at most `iterations` steps. Returns the end's `centre`, `log_prob`, `variances` and `slopes`.
+    """From `u`, take at most `iterations` steps. Returns the end's `centre`, `log_prob`, `variances` and `slopes`, and
+    whether the climb `is_unfinished`.
 
     Each step is the best of three: a full one, a shorter one, and a cautious one that shrinks until it gains.
     A search's cautious step is Levenberg and Marquardt's, which falls into a thin, curved valley at once.
@@ -143,7 +144,8 @@ def climb(density: Density, given: Arrays, for_search: bool = False) -> Arrays:
         np.zeros(parents.shape),
     ]
     found = repeat(step, state, [given["data"], given["spread"], given["power"]])
-    return dict(zip(("centre", "log_prob", "variances", "slopes"), found[3:], strict=True))
+    ends = dict(zip(("centre", "log_prob", "variances", "slopes"), found[3:], strict=True))
+    return ends | {"is_unfinished": found[1] < 0}
 
 
 def climb_in_state(density: Density, given: Arrays) -> Arrays:

@@ -38,7 +38,8 @@ _PRIOR_DRAWS = 64  # give its quartiles to about a sixth of its sd
 _CANDIDATES = 4  # for each start, of which the first with any density is taken
 _WIDENING = 3.0  # of the prior, for most starts; scans reach further
 _VAGUE = 10.0  # a prior this wide in unconstrained space may have an absurd median, so 0 is tried too
-_ITERATIONS = 40
+_ITERATIONS, _MORE_ITERATIONS = 40, 200
+_WORTH_GOING_ON = 15.0  # nats below the highest end
 _FAINT_PRIOR = 1e-10
 _FIRST_GRID, _REFINEMENT, _FINEST_GRID = 64, 8, 32_768
 _MOST_SCAN_WORK = 1e8  # elements for one scan of one data set: about a tenth of a second
@@ -136,6 +137,8 @@ class _Search:
         total = Landmarks.joined([known, new]).log_total(sets)
         is_rival = new.log_mass > total[new.owner] + math.log(_WORTH_A_ROUND)
         is_known = known.owner.bincount(minlength=sets) > 0
+        # In the first round even a very light second mode shows a landscape that may have a third.
+        is_rival |= ~is_known[new.owner] & (new.log_mass > total[new.owner] + math.log(_WORTH_KEEPING))
         has_rivals = new.owner[is_rival].bincount(minlength=sets) > (~is_known).long()
         climbs = sum(x.shape[1] for x in starts) + peaks.owner.bincount(minlength=sets)
         has_many = new.owner.bincount(minlength=sets) > _MANY_MODES * climbs
@@ -213,12 +216,14 @@ class _Search:
         """From (nodes, starts), each with its data set."""
         if not len(owner):
             return Landmarks.none(self.target)
-        numbers = {"iterations": u.new_tensor([_ITERATIONS]), "power": u.new_tensor([1.0])}
-        fixed = {"spread": select(self.spread, owner), **numbers}
-        found = self.target.rough[owner].run(scoring.climb, {"u": u[:, None]}, fixed, True)
-        centre, variances, slopes, log_prob = (
-            found[key][..., 0, :] for key in ("centre", "variances", "slopes", "log_prob")
-        )
+        found = self._run_climbs(u, owner, _ITERATIONS)
+        # A climb that stalls on a thin ridge understates its hill, so the high ones go on.
+        highest = u.new_full((len(self.target),), -math.inf).scatter_reduce(0, owner, found["log_prob"], "amax")
+        is_high = found["log_prob"] > highest[owner] - _WORTH_GOING_ON
+        if len(stalled := (is_high & (found["is_unfinished"] != 0)).nonzero()[:, 0]):
+            for key, x in self._run_climbs(found["centre"][:, stalled], owner[stalled], _MORE_ITERATIONS).items():
+                found[key][..., stalled] = x
+        centre, variances, slopes, log_prob = (found[key] for key in ("centre", "variances", "slopes", "log_prob"))
         log_mass = log_prob + 0.5 * (2 * math.pi * variances).log().sum(0)
         ends = Landmarks(
             centre,
@@ -232,6 +237,11 @@ class _Search:
             owner < 0,
         )
         return ends[log_mass.isfinite()]
+
+    def _run_climbs(self, u: Tensor, owner: Tensor, iterations: int) -> dict[str, Tensor]:
+        fixed = {"spread": select(self.spread, owner), "iterations": u.new_tensor([iterations]), "power": u.new_ones(1)}
+        found = self.target.rough[owner].run(scoring.climb, {"u": u[:, None]}, fixed, True)
+        return {key: x[..., 0, :] for key, x in found.items()}
 
     def _scan_and_climb(self, modes: Landmarks, size: Round, grids: Tensor) -> tuple[Landmarks, Tensor]:
         """Scan from the heaviest modes, and from points of the prior: a poor mode may have switched a latent off."""

@@ -20,6 +20,7 @@ _FIRST_SURPLUS = 1.25  # a flow of 80% efficiency then needs no second round
 _FEWEST_DRAWS = 256  # below this, k-hat says nothing
 _SOBOL_BLOCK = 64  # Sobol points are even in whole blocks of a power of two
 _MOST_UNSOLVED = 0.02  # of the draws
+_DEAD = 12.0  # nats below the mean weight
 _COPIES = 6  # of the draws that are alive at once
 
 
@@ -123,12 +124,18 @@ def batch_size(target: Target, draws: int) -> int:
 
 
 def draw_until(
-    proposal: Proposal, landmarks: Landmarks | None, settings: Settings, budget: int, is_last: bool = False
+    proposal: Proposal,
+    landmarks: Landmarks | None,
+    settings: Settings,
+    budget: int,
+    is_last: bool = False,
+    most_dead: float = 1.0,
 ) -> Iterator[Sample]:
     """Yield every data set once, doubling its draws up to ``budget`` times those that a perfect proposal needs.
 
     To pass, the draws must also visit the ``landmarks``. If this ``is_last`` of all proposals, and no number of draws
-    within the budget would settle a variance, they need only visit the mass.
+    within the budget would settle a variance, they need only visit the mass. At most a share ``most_dead`` of the
+    draws may have next to no weight.
     """
     target, first = proposal.target, first_draws(settings.ess)
     coverage = None if landmarks is None else coverage_of(proposal, landmarks)
@@ -158,7 +165,10 @@ def draw_until(
             log_weights = torch.where(log_density.isfinite(), own.target.log_joint(u) - log_density, -math.inf)
             if before is not None:
                 u, log_weights = torch.cat([before[0][..., part], u], 1), torch.cat([before[1][:, part], log_weights])
-            sample, is_hopeless = covered(_judged(sets[part], u, log_weights, settings))
+            sample = _judged(sets[part], u, log_weights, settings)
+            has_holes = (log_weights < sample.weights.log_evidence - _DEAD).sum(0) > most_dead * stop
+            sample, is_hopeless = covered(replace(sample, passed=sample.passed & ~has_holes))
+            is_hopeless |= has_holes
             # An ESS grows like the draws, or like their square if one lucky draw holds it down. Only the last
             # proposal, whose failure is dear, gets some benefit of that doubt.
             growth = (budget * first / stop) ** (1.5 if is_last else 1)

@@ -43,6 +43,10 @@ class Components:
         coordinates, gaussians = self.coordinates[sets], self.gaussians[sets]
         return replace(self, coordinates=coordinates, gaussians=gaussians, log_shares=self.log_shares[:, sets])
 
+    def first(self, count: int) -> "Components":
+        gaussians = self.gaussians.mapped(lambda x: x[..., :count, :])
+        return replace(self, gaussians=gaussians, log_shares=self.log_shares[:count].log_softmax(0))
+
     def arrays(self) -> dict[str, Tensor]:
         return self.gaussians.arrays() | {
             "log_shares": self.log_shares,

@@ -95,11 +95,13 @@ class NestedLaplace:
         return mean.where(is_usable, self.mean), root.where(is_usable, self.root), efficiency
 
 
-def nested_mixture(target: Target, conditional: Conditional, landmarks: Landmarks, centre: Tensor) -> Mixture:
+def nested_mixture(
+    target: Target, conditional: Conditional, landmarks: Landmarks, centre: Tensor, most: int
+) -> Mixture:
     """For any number of modes, from a table of ``landmarks`` and the prior's ``centre``.
 
     A good part of it draws the held nodes from about their prior, and so finds even mass that has no mode. The
-    landmarks' own Gaussians are another part, for ridges along which the other nodes are not Gaussian after all.
+    ``most`` heaviest landmarks are another part, for ridges along which the other nodes are not Gaussian after all.
     """
     is_held, degrees = conditional.is_held()[:, None, None], mixture.degrees_for(target)
 
@@ -119,7 +121,7 @@ def nested_mixture(target: Target, conditional: Conditional, landmarks: Landmark
     states = _states(target)
     parts = [(replace(nested, coordinates=replace(conditional, state=x)), 0.7 / len(states)) for x in states]
     wide = mixture.over_the_prior(target, centre, conditional.spread)
-    return Mixture.of(target, [*parts, (centred, 0.27), (wide, 0.03)])
+    return Mixture.of(target, [*parts, (centred.first(most), 0.27), (wide, 0.03)])
 
 
 def _states(target: Target) -> list[tuple[float, ...]]:

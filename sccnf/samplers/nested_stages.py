@@ -20,6 +20,7 @@ from sccnf.samplers.settings import Settings
 
 _ADAPTATIONS, _EFFORTS = 4, (1, 16)  # a second, larger try is still far cheaper and safer than SMC
 _MOST_EFFORT = 1024  # times the nodes. What fails a large model is the error of its many Gaussians
+_LANDMARKS = 128  # times the effort, for the part of a mixture that is not nested
 _FEWEST_SLOTS = 64  # of a table of landmarks, so that few data sets do not fall into many batches
 
 
@@ -49,7 +50,7 @@ def by_nested_mixtures(
         for own, mode, conditional, local in _batches(target, found, sets, settings, effort * pilot_draws(0)):
             stream = target[own].fork("nested mixture", effort)
             sd = marginal_sds(stream, mode).minimum(conditional.spread[:, None] / 2)
-            first = nested_mixture(stream, conditional, local, found.centre[:, own])
+            first = nested_mixture(stream, conditional, local, found.centre[:, own], effort * _LANDMARKS)
             for places, fitted in adapt(first, mixture.around(stream, mode.centre, sd), _ADAPTATIONS, effort):
                 failed.append((yield from attempt(fitted, found, own[places], settings, budget, "adapted", True)))
         sets = _and_unsearched(failed, found, sets)

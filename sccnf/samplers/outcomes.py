@@ -24,13 +24,20 @@ class Outcome:
 
 
 def attempt(
-    proposal: Proposal, found: Survey, sets: Tensor, settings: Settings, budget: int, method: str, is_last: bool = False
+    proposal: Proposal,
+    found: Survey,
+    sets: Tensor,
+    settings: Settings,
+    budget: int,
+    method: str,
+    is_last: bool = False,
+    most_dead: float = 1.0,
 ) -> Generator[Outcome, None, Tensor]:
     """Importance sampling for the ``sets`` of a survey. Yields the answers, and returns the sets that have none."""
     if not budget or not len(sets):
         return sets
     failed = []
-    for sample in draw_until(proposal, found[sets].landmarks, settings, budget, is_last):
+    for sample in draw_until(proposal, found[sets].landmarks, settings, budget, is_last, most_dead):
         failed.append(sets[sample.sets[~sample.passed]])
         if sample.passed.any():
             yield Outcome(sample[sample.passed].within(sets), method)

@@ -10,7 +10,7 @@ from torch import Tensor
 from sccnf.backends.batching import sets_at_once
 from sccnf.backends.target import Target
 from sccnf.laplace.components import MODE, Gaussians, Landmarks
-from sccnf.laplace.roles import has_plate
+from sccnf.laplace.roles import has_plate, is_separable
 from sccnf.laplace.search import Survey, survey
 from sccnf.samplers import blocks, mixture, smc
 from sccnf.samplers.adaptation import adapt, pilot_draws
@@ -29,6 +29,7 @@ _TOO_MANY_MODES = "the posterior has more modes than can be weighed: more data o
 _TOO_HARD = "even tempered SMC fell short: train the guide longer with --data, ask for a lower --ess, or reparameterise"
 
 _SMC_COMPONENTS = 32  # of the search's Gaussians, each of which costs every gradient about as much as a small model
+_MOST_DEAD, _DEFENSIVE_SHARE = 0.02, 0.03  # of the draws; the second come from the prior, and are mostly dead
 _JOINED_DRAWS = 4  # times the ESS, so that resampling each block adds little error
 
 
@@ -48,7 +49,8 @@ def answer(target: Target, flow: Flow | None, settings: Settings) -> Iterator[Ou
     found = survey(target.fork("search"), hints, settings.rounds[:1] if is_split else settings.rounds)
     rest = (~found.is_unfinished).nonzero()[:, 0] if is_split else target.everyone()
     if flow is not None and settings.flow_budget:
-        rest = yield from attempt(FlowProposal(target, flow)[rest], found, rest, settings, settings.flow_budget, "flow")
+        proposal, most_dead = FlowProposal(target, flow)[rest], _most_dead(target, settings)
+        rest = yield from attempt(proposal, found, rest, settings, settings.flow_budget, "flow", most_dead=most_dead)
     if is_split:
         rest = torch.cat([rest, found.is_unfinished.nonzero()[:, 0]]).sort().values
         if len(rest):
@@ -63,18 +65,31 @@ def answer(target: Target, flow: Flow | None, settings: Settings) -> Iterator[Ou
         yield from (outcome.within(rest) for outcome in _by_mixtures(target[rest], component, found[rest], settings))
 
 
+def _most_dead(target: Target, settings: Settings) -> float:
+    """A draw without weight may be one at which the linear latents belong elsewhere, on a branch that has no mode.
+
+    So where a nested proposal could look there, other proposals may have only a few such draws.
+    """
+    return _MOST_DEAD if settings.nested_budget and is_separable(target.instance) else 1.0
+
+
 def _by_mixtures(target: Target, flow: Flow | None, found: Survey, settings: Settings) -> Iterator[Outcome]:
     """Data sets with about equally many landmarks go together."""
-    landmarks = found.landmarks[~found.landmarks.is_held_out]
+    landmarks, most_dead = (
+        found.landmarks[~found.landmarks.is_held_out],
+        _most_dead(target, settings) + _DEFENSIVE_SHARE,
+    )
     numbers = 16 * landmarks.slopes.shape[:2].numel() + 16 * target.nodes
     for sets, table in landmarks.tables(len(target), landmarks.log_mass, settings.most_components, numbers):
         local = landmarks.at(table)
         parts = [(mixture.at_landmarks(target[sets], local), 0.5)]
-        parts.append((mixture.over_the_prior(target[sets], found.centre[:, sets], found.spread[:, sets]), 0.03))
+        parts.append(
+            (mixture.over_the_prior(target[sets], found.centre[:, sets], found.spread[:, sets]), _DEFENSIVE_SHARE)
+        )
         if flow is not None:
             parts.append((mixture.standard(target[sets], FlowNoise(flow[sets]), [1.0]), 0.47))
         first = Mixture.of(target[sets].fork("mixture"), parts)
-        rest = yield from attempt(first, found, sets, settings, settings.mixture_budget, "adapted")
+        rest = yield from attempt(first, found, sets, settings, settings.mixture_budget, "adapted", most_dead=most_dead)
         if not has_plate(target.instance):  # the others have had a nested mixture already
             is_simple = found.is_simple[rest]
             simple = yield from by_nested_mixtures(target, found, rest[is_simple], settings)
@@ -117,10 +132,7 @@ def _standard_and_at_mode(target: Target, coordinates: Reparameterisation, mode:
 
 def _annealed(fitted: Mixture, shape: Gaussians, found: Survey, settings: Settings) -> Iterator[Outcome]:
     reference, target = fitted.without_flow(), fitted.target
-    local = reference.parts[0]
-    gaussians = local.gaussians.mapped(lambda x: x[..., :_SMC_COMPONENTS, :])
-    local = replace(local, gaussians=gaussians, log_shares=local.log_shares[:_SMC_COMPONENTS].log_softmax(0))
-    reference = replace(reference, parts=(local, *reference.parts[1:]))
+    reference = replace(reference, parts=(reference.parts[0].first(_SMC_COMPONENTS), *reference.parts[1:]))
     unit = mixture.standard(target, Centred(), [1.0]).gaussians
     metrics = [shape if isinstance(x, Centred) else unit for x in Mover.reparameterisations(target)]
     # Moves explore the main mode's own hill however thinly the reference covers it, but cannot hop to others.
