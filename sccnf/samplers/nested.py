@@ -23,6 +23,7 @@ _WIDE_SHARE, _WIDENING = 0.25, 2.5  # so many draws go this much further, for th
 _PILOTS, _PILOT_DRAWS, _DRAWS_FOR_A_GLOBAL = 6, 64, 16
 _GOOD_EFFICIENCY = 0.55
 _FEWEST_KERNELS, _MOST_KERNELS, _KERNEL_NUMBERS = 8, 64, 1024  # at landmarks; the last counts kernels × nodes
+_PRIOR_SHARES = {1: 0.32, 3: 0.08, 10: 0.05, 40: 0.03, 200: 0.02}  # by width: a prior may have Cauchy's tails
 _MOST_STATES = 4  # of the discrete latents, each of which has its own approximation
 
 
@@ -114,9 +115,10 @@ def nested_mixture(
     kept = landmarks.mapped(lambda x: x.take_along_dim(chosen.expand(*x.shape[:-2], -1, -1), -2))
     spread = conditional.spread[:, None]
     kernels = components(kept.centre, marginal_sds(target, kept).nan_to_num(math.inf).minimum(spread))
-    prior = components(centre[:, None].expand(-1, 3, -1), spread * spread.new_tensor([1, 1, 3])[:, None])
+    widths = spread.new_tensor(list(_PRIOR_SHARES))[:, None]
+    prior = components(centre[:, None].expand(-1, len(widths), -1), spread * widths)
     gaussians = Gaussians.joined([kernels, prior], -2)
-    log_shares = spread.new_tensor([0.5 / count] * count + [0.2, 0.2, 0.1]).log()[:, None]
+    log_shares = spread.new_tensor([0.5 / count] * count + list(_PRIOR_SHARES.values())).log()[:, None]
     nested = Components(conditional, gaussians, log_shares.expand(-1, len(target)), degrees)
     states = _states(target)
     parts = [(replace(nested, coordinates=replace(conditional, state=x)), 0.7 / len(states)) for x in states]
