@@ -161,6 +161,27 @@ def correct(density: Density, given: Arrays) -> Arrays:
     held node's `log_marginal` density and `sd` by Laplace's approximation; the ridge's `tangent`; and the `variances`
     and `slopes` of the Gaussian there that reaches along the ridge as far as a `step` of that node.
     """
+    sparsity, held = information_of(density, for_search=True).sparsity, given["held"]
+    _, _, gain, centre, expected, log_prob, volume, column, precision = _corrected(density, given, False)
+    variance, precision = (column * held).sum(), precision.in_buffer()
+    sparsity.rows(precision)[:, 0].add(held * (1 / fn.square(_OVERLAP * given["step"]) - 1 / variance))
+    factor = sparsity.factorise(precision)
+    is_usable = fn.all_of(fn.isfinite(factor.variances) & (factor.variances > 0))
+    return {
+        "centre": centre,
+        "log_prob": log_prob,
+        "gain": gain,
+        "expected": expected,
+        "log_marginal": fn.where(is_usable, log_prob + volume, -math.inf),
+        "sd": fn.sqrt(variance),
+        "tangent": column / variance,
+        "variances": factor.variances,
+        "slopes": factor.slopes,
+    }
+
+
+def _corrected(density: Density, given: Arrays, ends_with_a_step: bool) -> list[Array]:
+    """The last state of the climb with one node held."""
     information = information_of(density, for_search=True)
     sparsity = information.sparsity
 
@@ -182,34 +203,19 @@ def correct(density: Density, given: Arrays) -> Arrays:
         volume = 0.5 * (fn.log(here.factor.variances).sum() - fn.log((column * held).sum()))
         log_prob = fn.where(here.is_usable, here.local.log_prob, -math.inf)
         gained = gained + fn.where(going, highest, 0)
+        if ends_with_a_step:
+            going, log_prob = going & (steps_left > 1), log_prob + fn.where(going, highest, 0)
         return [going, steps_left - 1, gained, best, 0.5 * decrement, log_prob, volume, column, here.local.precision]
 
     held, vector, matrix = given["held"], np.zeros(sparsity.size), np.zeros(sparsity.zeros().shape)
     state: list[Operand] = [1.0, given["iterations"], 0.0, given["u"], 0.0, 0.0, 0.0, vector, matrix]
-    _, _, gain, centre, expected, log_prob, volume, column, precision = repeat(
-        step, state, [given["data"], given["spread"], held]
-    )
-    variance, precision = (column * held).sum(), precision.in_buffer()
-    sparsity.rows(precision)[:, 0].add(held * (1 / fn.square(_OVERLAP * given["step"]) - 1 / variance))
-    factor = sparsity.factorise(precision)
-    is_usable = fn.all_of(fn.isfinite(factor.variances) & (factor.variances > 0))
-    return {
-        "centre": centre,
-        "log_prob": log_prob,
-        "gain": gain,
-        "expected": expected,
-        "log_marginal": fn.where(is_usable, log_prob + volume, -math.inf),
-        "sd": fn.sqrt(variance),
-        "tangent": column / variance,
-        "variances": factor.variances,
-        "slopes": factor.slopes,
-    }
+    return repeat(step, state, [given["data"], given["spread"], held])
 
 
 def adapt_others(density: Density, given: Arrays) -> Arrays:
-    """The `centre` and `log_prob` of ``correct`` alone."""
-    found = correct(density, {**given, "step": lift(1)})
-    return {key: found[key] for key in ("centre", "log_prob")}
+    """The `centre` and `log_prob` after ``correct``'s steps, without its look at the curvature there."""
+    _, _, _, centre, _, log_prob, *_ = _corrected(density, given, ends_with_a_step=True)
+    return {"centre": centre, "log_prob": log_prob}
 
 
 def _gain(density: Density, here: Scored, candidate: Array, data: Array, power: Array) -> Array:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from sccnf.backends.native.reductions import by_draws
 from sccnf.data.binding import DataSets
 from sccnf.data.signatures import Labels
 from sccnf.files.output import element_columns
@@ -113,6 +114,7 @@ class Answers:
         ``values`` are (*shape, draws, sets), the normalised ``weights`` (draws, sets), and ``chosen`` holds
         indices of draws, (kept draws, sets).
         """
+        weights = by_draws(weights)
         for name, value in values.items():
             shape, flat = value.shape[:-2], value.reshape(math.prod(value.shape[:-2]), *weights.shape)
             if not len(flat):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sccnf.backends.native.reductions import moments, quantiles
+from sccnf.backends.native.reductions import by_draws, moments, quantiles
 
 STATISTICS = ("mean", "sd", "q5", "q50", "q95")
 _LEVELS = (0.05, 0.5, 0.95)
@@ -16,6 +16,7 @@ def summarise(values: Tensor, weights: Tensor) -> Tensor:
     weight reaches its level. ``values`` are (elements, draws, sets), the normalised ``weights`` are
     (draws, sets) or shaped like them, and the result is (sets, elements, statistics).
     """
+    values, weights = by_draws(values), by_draws(weights)
     found = moments(values, weights)
     sd = (found.variance / (1 - weights.square().sum(-2))).sqrt()
     return torch.stack([found.mean, sd, *quantiles(values, weights, _LEVELS)]).permute(2, 1, 0)

@@ -89,7 +89,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class FlowProposal:
-    """Unless it ``is_raw``, the noise has slightly heavier tails than in training, since thin ones cost the most."""
+    """Unless it ``is_raw``, the noise has heavier tails than in training, since thin ones cost the most."""
 
     target: Target
     flow: Flow

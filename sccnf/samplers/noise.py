@@ -18,11 +18,13 @@ from sccnf.compiler.ir.density import Density
 from sccnf.compiler.ir.distributions.continuous import LOG_ROOT_TWO_PI
 from sccnf.compiler.ir.queries import Arrays
 
-_TAIL_STRETCH = 0.5  # over the fourth root of the dimensions; it costs a perfect flow about 5% of its ESS in any
+# Over the fourth root of the dimensions, so that it costs a perfect flow about a seventh of its ESS in any. On the
+# example models it needs the fewest draws: thin tails fail the check of coverage, which is far dearer.
+_TAIL_STRETCH = 0.8
 
 
 def stretch_for(dimensions: int) -> float:
-    """The a for which sinh(a z) / a has tails a little heavier than those that a flow was trained on."""
+    """The a for which sinh(a z) / a has tails heavier than those that a flow was trained on."""
     return _TAIL_STRETCH / max(1, dimensions) ** 0.25
 
 

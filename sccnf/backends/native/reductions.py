@@ -66,17 +66,24 @@ def _reduce(program: grid.Program, values: Tensor, weights: Tensor, results: int
     elements, _, sets = values.shape
     found = values.new_empty(results, elements, sets, dtype=torch.float64)
     weights = weights[None] if weights.ndim == 2 else weights
-    arrays = {"values": _along_draws(values), "weights": _along_draws(weights), "found": found}
+    arrays = {"values": _for_teams(values), "weights": _for_teams(weights), "found": found}
     grid.run(program, grid.Arguments((elements, sets), arrays, sizes={"draws": len(arrays["values"])}, has_teams=True))
     return found
 
 
-def _along_draws(x: Tensor) -> Tensor:
-    """As (draws, elements, sets), contiguous along the draws, and with enough zeros after them for a whole team."""
+def by_draws(x: Tensor) -> Tensor:
+    """The same (..., draws, sets) with each data set's draws side by side in memory, where reductions want them."""
+    if x.stride(-2) == 1:
+        return x
+    by_set = x.flatten(0, -2).T.contiguous()  # torch transposes a matrix faster than a batch of them
+    return by_set.unflatten(1, x.shape[:-1]).movedim(0, -1)
+
+
+def _for_teams(x: Tensor) -> Tensor:
+    """As (draws, elements, sets), with enough zeros after the draws for a whole team."""
     if added := -x.shape[1] % grid.LARGEST_TEAM:
-        x = torch.nn.functional.pad(x, (0, 0, 0, added))
-    by_set = x.double().flatten(0, 1).T.contiguous()  # torch transposes a matrix faster than a batch of them
-    return by_set.unflatten(1, x.shape[:2]).permute(2, 1, 0)
+        x = torch.nn.functional.pad(x, (0, 0, 0, added)).contiguous()
+    return by_draws(x.double()).transpose(0, 1)
 
 
 @contextmanager
