@@ -180,7 +180,9 @@ def _latent_graph(indices: GraphIndices) -> Hashable:
     parents = (
         sparsity_of(indices.instance).parents if indices.instance.program.has_density and len(mask) else mask.latents
     )
-    return mask.latents.tobytes(), mask.parents, parents.tobytes(), tuple(indices.families.tolist())
+    enumeration = indices.instance.density.enumeration
+    states = None if enumeration is None else (enumeration.values.shape, enumeration.values.tobytes())
+    return mask.latents.tobytes(), states, mask.parents, parents.tobytes(), tuple(indices.families.tolist())
 
 
 def _observes_nothing(instance: Instance, data: Tensor) -> Tensor:

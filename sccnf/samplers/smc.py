@@ -25,7 +25,6 @@ _MOST_TEMPERATURES = 100
 _MOST_WORK = 3e11  # elements touched for one data set, over all gradients of one run: some minutes
 _KEPT_EFFICIENCY = 0.75
 _MOVES, _FINAL_MOVES = 2, 6
-_EVIDENCE_ERROR = 2.0  # times that of as many perfect draws with weights of unit variance: 0.1 at an ESS of 400
 _MOST_UNSOLVED = 0.1
 
 
@@ -88,7 +87,8 @@ def _pooled(runs: list[_Run], ess: int) -> Sample:
     of_variances = 2 * size_for(
         squares.mean(2) - variance, (shares * (squares - variance[:, None]).square().mean(2)).sum(1)
     )
-    of_evidence = _EVIDENCE_ERROR**2 * (islands - 1) / (islands * shares.square().sum(0) - 1).clamp(min=0)
+    # The evidence must be as precise as that of so many draws with weights of unit variance: 0.05 at an ESS of 400.
+    of_evidence = (islands - 1) / (islands * shares.square().sum(0) - 1).clamp(min=0)
     shares = (shares / members).repeat_interleave(members, 0)
     size = torch.stack([of_means, of_variances, of_evidence, effective_size(shares)]).amin(0)
     size = torch.where(torch.stack([run.arrived for run in runs]).all(0), size.nan_to_num(0), 0.0)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy import stats
 
 import sccnf
 from sccnf.data.capacities import Capacities
@@ -78,3 +79,13 @@ def test_a_data_set_is_answered_as_it_is_alone(body):
     assert together.summary["verdict"][0] == "ok" and together.summary["method"][0] == alone.summary["method"][0]
     numbers = alone.summary.select_dtypes(float).columns
     np.testing.assert_allclose(together.summary.loc[:0, numbers], alone.summary[numbers], rtol=1e-3, atol=1e-4)
+
+
+def test_data_sets_with_different_numbers_of_discrete_latents_are_answered():
+    source = "size N\nw ~ Beta(2, 2)\nfor i in range(N) {\n z[i] ~ Bernoulli(w)\n observe y[i] ~ Poisson(3 * z[i])\n}"
+    counts = [[0, 2], [0, 0, 4], [1, 0, 0, 0, 5]]
+    summary = sccnf.infer(sccnf.compile_source(source), [{"y": y} for y in counts]).summary
+    w = np.linspace(0, 1, 2001)[:, None]
+    for y, log_evidence in zip(map(np.array, counts), summary["log_evidence"], strict=True):
+        density = 6 * w[:, 0] * (1 - w[:, 0]) * (w * stats.poisson.pmf(y, 3) + (1 - w) * (y == 0)).prod(1)
+        assert log_evidence == pytest.approx(np.log(np.trapezoid(density, w[:, 0])), abs=0.05)

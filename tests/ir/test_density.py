@@ -165,3 +165,14 @@ def test_non_centring_whitens_the_prior_and_has_its_jacobian(source):
     torch.testing.assert_close(centre(innovations), u)
     jacobian = torch.autograd.functional.jacobian(lambda x: centre(x[:, None, None]).flatten(), innovations[:, 0, 0])
     assert torch.linalg.slogdet(jacobian).logabsdet == pytest.approx(log_det[0, 0].item())
+
+
+@pytest.mark.parametrize("prior", ["Gamma(exp(k), exp(k))", "Beta(exp(k), exp(k))", "Dirichlet(exp(k) * ones(2))"])
+def test_a_huge_concentration_never_rounds_to_a_density_above_its_peak(prior):
+    source = f"k ~ Normal(0, 100)\np ~ {prior}\nobserve y ~ Normal(sum(p * ones(2)), 1)"
+    instance = sccnf.compile_source(source)._binder("cpu").runtime.at(ShapeSignature())
+    k = torch.linspace(0, 200, 400, dtype=torch.float64)
+    u = torch.zeros(2, len(k), 1, dtype=torch.float64)
+    u[instance.mask.node_of[0], :, 0] = k
+    log_joint = instance.log_joint(u, torch.ones(1, 1, dtype=torch.float64))[:, 0]
+    assert (log_joint < k / 2).all() and log_joint[k < 25].isfinite().all()  # the peak is below the root of exp(k)

@@ -11,8 +11,14 @@ from sccnf.compiler.ir.functions import exp, gammaln, log, log1p, log_expit, log
 from sccnf.compiler.ir.random import Random, log_rising
 from sccnf.compiler.ir.tails import log1mexp, log_beta, log_incomplete_beta, log_incomplete_gamma
 
+_HIGHEST_CONCENTRATION = 1e13  # its rounding error is about 0.03 nats
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 _arctan2, _tan = partial(apply, "arctan2"), partial(apply, "tan")
+
+
+def unless_lost_in_rounding(log_prob: Array, concentration: Array) -> Array:
+    """Undefined where terms of the concentration's size cancel to noise, which could pass for an enormous mode."""
+    return where(concentration > _HIGHEST_CONCENTRATION, math.nan, log_prob)
 
 
 def _normal_log_prob(x: Array, loc: Array, scale: Array) -> Array:
@@ -260,7 +266,7 @@ class Gamma(_OfLogarithm):
     def log_prob_unconstrained(self, u: Array, x: Array) -> Array:
         shape, rate = self.shape_and_rate()
         standard = self.power * u + log(rate)
-        return shape * standard - exp(standard) - gammaln(shape)
+        return unless_lost_in_rounding(shape * standard - exp(standard) - gammaln(shape), shape)
 
     def sample_unconstrained(self, random: Random, shape: Shape) -> Array:
         concentration, rate = self.shape_and_rate()
@@ -328,7 +334,7 @@ class Beta(Formulas):
 
     def log_prob_unconstrained(self, u: Array, x: Array) -> Array:
         a, b = self.concentration1, self.concentration0
-        return (a + b) * log_expit(u) - b * u - log_beta(a, b)
+        return unless_lost_in_rounding((a + b) * log_expit(u) - b * u - log_beta(a, b), a + b)
 
     def sample_unconstrained(self, random: Random, shape: Shape) -> Array:
         return random.log_gamma(self.concentration1, shape) - random.log_gamma(self.concentration0, shape)

@@ -10,7 +10,7 @@ from sccnf.compiler.ir import constraints
 from sccnf.compiler.ir import functions as fn
 from sccnf.compiler.ir.arrays import Array, zeros
 from sccnf.compiler.ir.distributions.base import Formulas, LocationScale
-from sccnf.compiler.ir.distributions.continuous import LOG_ROOT_TWO_PI
+from sccnf.compiler.ir.distributions.continuous import LOG_ROOT_TWO_PI, unless_lost_in_rounding
 from sccnf.compiler.ir.distributions.discrete import log_weights, times_log
 from sccnf.compiler.ir.functions import gammaln, log
 from sccnf.compiler.ir.matrices import diagonal
@@ -62,7 +62,8 @@ class Dirichlet(Formulas):
         return ((self.concentration - 1) * log(x)).sum() + self._log_normaliser()
 
     def log_prob_unconstrained(self, u: Array, x: Array) -> Array:
-        return (self.concentration * constraints.log_simplex(u)).sum() + self._log_normaliser()
+        log_prob = (self.concentration * constraints.log_simplex(u)).sum() + self._log_normaliser()
+        return unless_lost_in_rounding(log_prob, self.concentration.sum())
 
     def sample_unconstrained(self, random: Random, shape: Shape) -> Array:
         return constraints.simplex_coordinates(random.log_gamma(self.concentration, shape))
