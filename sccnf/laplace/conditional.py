@@ -59,8 +59,8 @@ class Conditional:
         return found["moved"], found["log_det"]
 
     def run(self, target: Target, x: Tensor, is_standard: bool) -> dict[str, Tensor]:
-        """The points `moved` to the other coordinates, log |d latents / d standard| as `log_det`, and the held
-        nodes' `log_marginal` density by Laplace's approximation."""
+        """The points `moved` to the other coordinates, each node's `sd` given its parents,
+        log |d latents / d standard| as `log_det`, and the held nodes' `log_marginal` by Laplace's approximation."""
         fixed = {"mode": self.mode, "spread": self.spread}
         if self.state:
             fixed["state"] = x.new_tensor(self.state)[:, None]
@@ -126,4 +126,9 @@ def _move(density: Density, given: Arrays, held: tuple[int, ...], is_standard: b
         offsets = fn.concatenate([given["x"] - centre, lift(np.zeros(1))])
         moved = (offsets[:-1] - (slopes * offsets[sparsity.parents]).sum()) / fn.sqrt(variances)
     log_marginal = height + log_det + LOG_ROOT_TWO_PI * (sparsity.size - len(held))
-    return {"moved": fn.where(is_held, given["x"], moved), "log_det": log_det, "log_marginal": log_marginal}
+    return {
+        "moved": fn.where(is_held, given["x"], moved),
+        "sd": fn.sqrt(variances),
+        "log_det": log_det,
+        "log_marginal": log_marginal,
+    }

@@ -37,6 +37,27 @@ def nonlinear_globals(instance: Instance) -> tuple[int, ...]:
     return tuple(node for node in global_nodes(instance) if not is_linear[node])
 
 
+def above_the_groups(instance: Instance) -> tuple[int, ...]:
+    """The scalar nodes of a hierarchy, given which all others are independent. There are none in other models."""
+
+    def find() -> tuple[int, ...]:
+        mask, site_of = instance.mask, instance.graph.latents.site
+        sizes = [site_of(latent).target.variable.size for latent in mask.latents.tolist()]
+        scalars = {node for node, size in enumerate(sizes) if size == 1}
+        groups = [node for node in range(len(mask)) if node not in scalars]
+        is_plain = not instance.inverse.hidden and mask.listed_data is None
+        if is_plain and groups and all(scalars.issuperset(mask.parents[node]) for node in groups):
+            return tuple(sorted(scalars))
+        return ()
+
+    return instance.once("above the groups", find)
+
+
+def has_linear_groups(instance: Instance) -> bool:
+    above = set(above_the_groups(instance))
+    return all(flag for node, flag in enumerate(_is_linear(instance)) if node not in above)
+
+
 def scan_groups(instance: Instance) -> list[int]:
     """A number for each node: its own if it is a nonlinear global, one for all nonlinear plates, and -1 if linear."""
     own, is_linear = set(nonlinear_globals(instance)), _is_linear(instance)

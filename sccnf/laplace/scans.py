@@ -179,15 +179,23 @@ def _places_within(colours: np.ndarray) -> np.ndarray:
 
 
 def _conditionals(density: Density, given: Arrays) -> Arrays:
-    """For each node of one `colour`, the terms that read it at an `offset`: all, and the observed ones."""
-    information = information_of(density)
-    colours, nodes = information.sparsity.colours, information.sparsity.size
+    """For each node of one `colour`, ``terms_by_node`` at an `offset`."""
+    colours = information_of(density).sparsity.colours
     is_scanned = given["colour"].equals(colours.astype(float)).stored()
     u = fn.where(is_scanned, given["centre"] + given["offset"] * given["spread"], given["base"]).stored()
-    joint, sums = density.joint(u, given["data"]), zeros((2, nodes + 1))
+    places = _places_within(colours)
+    chosen = zeros((2, places.max() + 1))
+    chosen[:, places].add(fn.where(is_scanned, terms_by_node(density, u, given["data"]), 0))
+    return {"log_probs": chosen}
+
+
+def terms_by_node(density: Density, u: Array, data: Array) -> Array:
+    """In the IR: the sum of all terms that read each node, and of the observed ones. It is shaped (2, nodes)."""
+    information = information_of(density)
+    joint, sums = density.joint(u, data), zeros((2, information.sparsity.size + 1))
     for site, scopes in information.scopes.items():
         terms: Array = joint.terms[site].log_prob
-        labelling, labels = density.labelling, density.labels_of(given["data"])
+        labelling, labels = density.labelling, density.labels_of(data)
         if labelling is not None and labels is not None and site in labelling.rows:
             scopes = np.broadcast_to(scopes, (site.factors, scopes.shape[1]))[labelling.twins[site]]
             by_row = zeros((len(scopes),))
@@ -197,7 +205,4 @@ def _conditionals(density: Density, given: Arrays) -> Arrays:
         terms = fn.total([terms]) if len(scopes) == 1 else terms
         kinds = sums if site.is_data else sums[:1]  # the second kind is the likelihood alone
         kinds[:, scopes].add(terms.reshape(-1, 1))
-    places = _places_within(colours)
-    chosen = zeros((2, places.max() + 1))
-    chosen[:, places].add(fn.where(is_scanned, impossible_if_undefined(sums[:, :nodes]), 0))
-    return {"log_probs": chosen}
+    return impossible_if_undefined(sums[:, :-1])

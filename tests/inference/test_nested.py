@@ -81,3 +81,21 @@ def test_a_flat_dose_response_keeps_the_mass_that_has_no_mode():
     log_prior = stats.norm.logpdf(m, -6, 3) + stats.norm.logpdf(h, 0, 3) + np.log(0.2 * 0.2)
     for (_, row), own in zip(summary.iterrows(), y, strict=True):
         assert_matches(row, log_prior - 0.5 * (precision @ own @ own + log_det), {"m": m, "h": h})
+
+
+def test_groups_with_no_successes_keep_their_long_tails():
+    source = "size N\ninput n[N]\nm ~ Beta(1, 1)\nk ~ LogNormal(3, 2)\n"
+    source += "p ~ Beta(m * k * ones(N), (1 - m) * k)\nobserve y ~ Binomial(n, p)"
+    n = np.array([150, 90, 40, 120, 60, 200, 30, 80, 110, 70])
+    y = np.array([[0, 0, 0, 3, 0, 0, 0, 0, 1, 0], [0, 12, 0, 0, 0, 1, 0, 0, 30, 0]])
+    summary = sccnf.infer(sccnf.compile_source(source), {"n": np.tile(n, (2, 1)), "y": y}).summary
+
+    logit, log_k = np.meshgrid(np.linspace(-12, 6, 181), np.linspace(-6, 14, 201))
+    m, k = special.expit(logit), np.exp(log_k)
+    log_prior = np.log(m * (1 - m) * 0.1 * 0.1) + stats.norm.logpdf(log_k, 3, 2)
+    for (_, row), own in zip(summary.iterrows(), y, strict=True):
+        terms = stats.betabinom.logpmf(own, n, (m * k)[..., None], ((1 - m) * k)[..., None])
+        assert_matches(row, log_prior + terms.sum(-1), {})
+        weights = special.softmax(log_prior + terms.sum(-1))
+        assert weights[m < row["m.q50"]].sum() == pytest.approx(0.5, abs=0.1)
+        assert weights[k < row["k.q5"]].sum() == pytest.approx(0.05, abs=0.035)
