@@ -176,3 +176,17 @@ def test_a_huge_concentration_never_rounds_to_a_density_above_its_peak(prior):
     u[instance.mask.node_of[0], :, 0] = k
     log_joint = instance.log_joint(u, torch.ones(1, 1, dtype=torch.float64))[:, 0]
     assert (log_joint < k / 2).all() and log_joint[k < 25].isfinite().all()  # the peak is below the root of exp(k)
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "limit"),
+    [
+        ("BetaBinomial(0.3 * exp(k), 0.7 * exp(k), 100)", stats.binom(100, 0.3).logpmf),
+        ("GammaPoisson(exp(k), exp(k) / 28)", stats.poisson(28).logpmf),
+        ("StudentT(exp(k), 28, 3)", stats.norm(28, 3).logpdf),
+    ],
+)
+def test_a_distribution_reaches_its_limit_at_a_huge_concentration(likelihood, limit):
+    model, k = sccnf.compile_source(f"k ~ Normal(0, 100)\nobserve y ~ {likelihood}"), np.linspace(25, 300, 56)
+    found = model.log_prob({"k": k, "y": np.full_like(k, 30)}).numpy() - stats.norm.logpdf(k, 0, 100)
+    np.testing.assert_allclose(found, limit(30), atol=1e-6)

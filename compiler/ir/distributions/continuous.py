@@ -330,7 +330,7 @@ class Uniform(Formulas):
 class Beta(Formulas):
     def log_prob(self, x: Array) -> Array:
         a, b = self.concentration1, self.concentration0
-        return (a - 1) * log(x) + (b - 1) * log1p(-x) - log_beta(a, b)
+        return unless_lost_in_rounding((a - 1) * log(x) + (b - 1) * log1p(-x) - log_beta(a, b), a + b)
 
     def log_prob_unconstrained(self, u: Array, x: Array) -> Array:
         a, b = self.concentration1, self.concentration0

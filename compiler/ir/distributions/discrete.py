@@ -6,7 +6,7 @@ from sccnf.compiler.ir.arrays import Array, lift
 from sccnf.compiler.ir.distributions.base import Formulas, LocationScale
 from sccnf.compiler.ir.functions import exp, expit, gammaln, log, log1p, log_expit, sqrt, where
 from sccnf.compiler.ir.random import Random, log_choose, log_rising
-from sccnf.compiler.ir.tails import log_beta, log_incomplete_beta, log_incomplete_gamma
+from sccnf.compiler.ir.tails import log_incomplete_beta, log_incomplete_gamma
 
 
 def times_log(count: Array, log_chance: Array) -> Array:
@@ -70,7 +70,7 @@ class Bernoulli(Binomial):
 class BetaBinomial(_Count):
     def log_prob(self, x: Array) -> Array:
         a, b, n = self.concentration1, self.concentration0, self.total_count
-        return log_choose(n, x) + log_beta(a + x, b + n - x) - log_beta(a, b)
+        return log_choose(n, x) + log_rising(a, x) + log_rising(b, n - x) - log_rising(a + b, n)
 
     def sample(self, random: Random, shape: Shape) -> Array:
         logits = (random.log_gamma(self.concentration1, shape) - random.log_gamma(self.concentration0, shape)).stored()

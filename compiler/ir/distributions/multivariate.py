@@ -59,7 +59,8 @@ class Dirichlet(Formulas):
         return gammaln(self.concentration.sum()) - gammaln(self.concentration).sum()
 
     def log_prob(self, x: Array) -> Array:
-        return ((self.concentration - 1) * log(x)).sum() + self._log_normaliser()
+        log_prob = ((self.concentration - 1) * log(x)).sum() + self._log_normaliser()
+        return unless_lost_in_rounding(log_prob, self.concentration.sum())
 
     def log_prob_unconstrained(self, u: Array, x: Array) -> Array:
         log_prob = (self.concentration * constraints.log_simplex(u)).sum() + self._log_normaliser()
