@@ -144,7 +144,7 @@ def test_the_number_of_threads_changes_no_answer(folder, guide, monkeypatch, thr
 
 def test_a_short_table_is_shared_among_threads_and_a_tiny_one_is_not(tmp_path):
     guide = sccnf.train(sccnf.compile_source(SQUARED), steps=0)
-    for rows, shards in [(10, 1), (4000, 8)]:
+    for rows, shards in [(10, 1), (4000, 4)]:
         limits = sccnf.Limits(least_work=500)
         result = guide.infer({"y": np.ones(rows)}, raw=True, ess=2, checkpoint=tmp_path / "kept", limits=limits)
         assert len(list((tmp_path / "kept").iterdir())) == shards
