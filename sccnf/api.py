@@ -125,16 +125,16 @@ class Guide:
     """A trained approximation to the posterior, for every data set of its model."""
 
     def __init__(self, trained: training.Trained) -> None:
-        self._trained, self._posterior = trained, trained.posterior
-        self._binder = Binder(trained.posterior.runtime)
+        self._trained, self._network = trained, trained.network
+        self._binder = Binder(trained.network.runtime)
 
     @cached_property
     def model(self) -> Model:
-        return Model(self._posterior.runtime.compilation)
+        return Model(self._network.runtime.compilation)
 
     @property
     def settings(self) -> Settings:
-        return self._posterior.settings
+        return self._network.settings
 
     @property
     def simulations(self) -> int:
@@ -144,11 +144,11 @@ class Guide:
     @property
     def solver_evaluations(self) -> int:
         """Of the velocity, in the latest solve for draws or densities; 0 for a flow with a closed form."""
-        return self._posterior.flow.evaluations
+        return self._network.flow.evaluations
 
     @property
     def parameter_count(self) -> int:
-        return sum(weight.numel() for weight in self._posterior.parameters())
+        return sum(weight.numel() for weight in self._network.parameters())
 
     @property
     def history(self) -> History:
@@ -193,12 +193,12 @@ class Guide:
         """The flow's uncorrected draws of latents and reports, shaped (data set, draw, ...)."""
         if draws < 1:
             raise SccnfError(f"draws must be at least 1, not {draws}")
-        with seeded(seed, self._posterior.runtime.device):
-            return named.sample(self._posterior, bind_values(self._binder, values, with_latents=False), draws)
+        with seeded(seed, self._network.runtime.device):
+            return named.sample(self._network, bind_values(self._binder, values, with_latents=False), draws)
 
     def log_prob(self, values: Mapping[str, Any]) -> Tensor:
         """log q(latents | data) for each data set, in the latents' own units."""
-        return named.log_prob(self._posterior, bind_values(self._binder, values, with_latents=True))
+        return named.log_prob(self._network, bind_values(self._binder, values, with_latents=True))
 
     def check(
         self,
@@ -219,15 +219,15 @@ class Guide:
         """The flow as a Pyro guide for ``model.to_pyro()``, of one data set that is given here or with each call."""
         from sccnf.interop.pyro_guide import PyroGuide
 
-        return PyroGuide(self._posterior, self._binder, data, columns)
+        return PyroGuide(self._network, self._binder, data, columns)
 
     def save(self, path: str | Path) -> None:
         """Write the guide and its model to a `.sccnf` file, which ``sccnf.load`` opens."""
         write_saved(path, storage.to_saved(self._trained))
 
     def __repr__(self) -> str:
-        history, name = self.history, self._posterior.runtime.compilation.source.name
-        measure = "symmetric KL" if self._posterior.runtime.example.has_density else "-log q"
+        history, name = self.history, self._network.runtime.compilation.source.name
+        measure = "symmetric KL" if self._network.runtime.example.has_density else "-log q"
         score = f", {measure} {history.records[-1].score:.3g}" if history.records else ""
         return (
             f"<Guide for {name}: {self.settings.flow} flow, {history.steps:,} steps in {history.seconds:.1f} s{score}>"

@@ -40,19 +40,19 @@ _BATCH, _RATE, _MAX_GRADIENT_NORM = 100, 0.01, 5.0
 class PublishedTask:
     """The loss of Weilbach et al. (2020), on a fresh batch of simulations."""
 
-    posterior: GuideNetwork
+    network: GuideNetwork
     designs: Designs
     score_name: str = "nothing"
 
     def loss(self, done: float) -> Tensor:
-        posterior = self.posterior
-        examples = simulated_examples(posterior, self.designs, *self.designs.choose(), _BATCH)
+        network = self.network
+        examples = simulated_examples(network, self.designs, *self.designs.choose(), _BATCH)
         assert examples.u is not None
-        context = posterior.condition(examples.prepared)
-        noise = posterior.noise(context, 1)
-        u, log_det = posterior.from_noise(noise, context)
+        context = network.condition(examples.prepared)
+        noise = network.noise(context, 1)
+        u, log_det = network.from_noise(noise, context)
         backward = log_normal(noise) - log_det - context.indices.instance.log_joint(u, examples.prepared.data)
-        return (backward - posterior.log_prob(examples.u, context)).mean()
+        return (backward - network.log_prob(examples.u, context)).mean()
 
     def score(self) -> float:
         """The recipe spends no time on held-out data."""
@@ -63,14 +63,14 @@ def train_as_published(model: sccnf.Model, schedule: Schedule, seed: int, device
     """Train `ffjord` by the published recipe: Adam, adjoint dopri5 and Hutchinson's estimator."""
     designs = Designs(model._binder(device).runtime, None)
     with seeded(seed, designs.runtime.device):
-        posterior = calibrated(designs, Settings(flow="ffjord", start="prior", seed=seed))
-        assert isinstance(posterior.flow, Ffjord)
-        posterior.flow.learning_solver = Solver("dopri5", tolerance=1e-5, adjoint=True)
-        posterior.flow.learning_divergence = "hutchinson"
-        optimizer = torch.optim.Adam(posterior.parameters(), _RATE)
-        task = PublishedTask(posterior, designs)
+        network = calibrated(designs, Settings(flow="ffjord", start="prior", seed=seed))
+        assert isinstance(network.flow, Ffjord)
+        network.flow.learning_solver = Solver("dopri5", tolerance=1e-5, adjoint=True)
+        network.flow.learning_divergence = "hutchinson"
+        optimizer = torch.optim.Adam(network.parameters(), _RATE)
+        task = PublishedTask(network, designs)
         history = fit(task, optimizer, schedule, max_gradient_norm=_MAX_GRADIENT_NORM, progress=False)
-    trained = Trained(posterior.eval().requires_grad_(False), designs.size_ranges(), history, _BATCH * history.steps)
+    trained = Trained(network.eval().requires_grad_(False), designs.size_ranges(), history, _BATCH * history.steps)
     return sccnf.Guide(trained)
 
 

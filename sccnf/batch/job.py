@@ -29,7 +29,7 @@ class Job:
         self._store = store
         self._limits = limits
         self._group = current_group()
-        self._is_on_cpu = answerer.trained.posterior.runtime.device.type == "cpu"
+        self._is_on_cpu = answerer.trained.network.runtime.device.type == "cpu"
         request = answerer.request
         self._bytes_for_each = bytes_for_each(answerer.shapes, request.kept_draws, request.predictive)
 

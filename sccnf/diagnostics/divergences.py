@@ -1,7 +1,7 @@
 """The forward, backward and symmetric KL between the flow and the posterior, on simulations.
 
 With w = log p(z, x) - log q(z | x), they are E_p w - log p(x), log p(x) - E_q w, and the sum. Choosing by weight
-among the true z and some draws of q gives another exact posterior draw, so the weighted mean of w over them all
+among the true z and some draws of q gives another exact network draw, so the weighted mean of w over them all
 is unbiased for E_p w, and far less noisy than w(z). The evidence comes from the checked answers.
 """
 
@@ -22,7 +22,7 @@ _DRAWS = 63
 _IMPOSSIBLE = -1e29  # a contrast writes a number below this for log 0
 
 
-def divergences(posterior: GuideNetwork, simulations: Simulations, log_evidence: Array) -> dict[str, Any]:
+def divergences(network: GuideNetwork, simulations: Simulations, log_evidence: Array) -> dict[str, Any]:
     """Monte Carlo estimates of the KL divergences between the flow and the true posterior.
 
     They use the first simulations, as many as have an entry in ``log_evidence``. NaN there marks one without an
@@ -31,13 +31,11 @@ def divergences(posterior: GuideNetwork, simulations: Simulations, log_evidence:
     under_p, under_q = np.full((2, len(log_evidence)), np.nan)
     for group, u in zip(simulations.table.groups, simulations.u, strict=True):
         chosen = np.flatnonzero(group.rows < len(log_evidence))
-        batch = sets_at_once(4 * _DRAWS * posterior.indices(group.signature).instance.elements, u.device)
+        batch = sets_at_once(4 * _DRAWS * network.indices(group.signature).instance.elements, u.device)
         for part in (chosen[start : start + batch] for start in range(0, len(chosen), batch)):
-            examples = Examples(
-                posterior.prepare(group.signature, group.data[:, part]), posterior.augmented(u[..., part])
-            )
+            examples = Examples(network.prepare(group.signature, group.data[:, part]), network.augmented(u[..., part]))
             try:
-                w = contrast(posterior, examples, _DRAWS).log_weights()
+                w = contrast(network, examples, _DRAWS).log_weights()
             except SolverError:
                 continue
             under_p[group.rows[part]] = (w.softmax(0) * w).sum(0).masked_fill(w[0] < _IMPOSSIBLE, math.nan).cpu()

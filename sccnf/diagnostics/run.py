@@ -54,7 +54,7 @@ def check(
 
     The number of ``simulations`` defaults to what the model's size affords.
     """
-    runtime = trained.posterior.runtime
+    runtime = trained.network.runtime
     if simulations is not None and simulations not in range(FEWEST_SETS, _MOST_SIMULATIONS + 1):
         raise SccnfError(f"simulations must be between {FEWEST_SETS} and {_MOST_SIMULATIONS:,}, not {simulations}")
     mask = runtime.at(ShapeSignature()).mask
@@ -91,12 +91,12 @@ def check(
 
 def _affordable(trained: Trained, designs: Designs) -> int:
     work = designs.runtime.at(designs.largest).work
-    most = _USUAL_SIMULATIONS // (_COST_OF_FFJORD if trained.posterior.settings.flow == "ffjord" else 1)
+    most = _USUAL_SIMULATIONS // (_COST_OF_FFJORD if trained.network.settings.flow == "ffjord" else 1)
     return max(_FEWEST_SIMULATIONS, min(most, round(_USUAL_WORK // max(1, work), -2)))
 
 
 def _model(trained: Trained, mask: Mask) -> dict[str, Any]:
-    source, inverse = trained.posterior.runtime.compilation.source, mask.inverse
+    source, inverse = trained.network.runtime.compilation.source, mask.inverse
     graph, listing, reads = inverse.graph, None, None
     if inverse.edges <= _MOST_LISTED_EDGES and len(graph.data) + len(graph.latents) <= _MOST_LISTED_EDGES:
         listing, names = as_json(inverse), [graph.latents.name(latent) for latent in mask.latents]
@@ -108,7 +108,7 @@ def _model(trained: Trained, mask: Mask) -> dict[str, Any]:
         "name": Path(source.name).name,
         "source": source.text,
         "has_density": graph.program.has_density,
-        "nodes": len(trained.posterior.indices(trained.posterior.reference)),
+        "nodes": len(trained.network.indices(trained.network.reference)),
         "shown_at": dict(graph.program.sizes),
         "inverse": as_text(inverse).partition("\n")[2],
         "graph": listing,
@@ -120,12 +120,12 @@ def _training(trained: Trained) -> dict[str, Any]:
     history = trained.history
     kept = np.unique(np.linspace(0, len(history.records) - 1, min(_MOST_RECORDS, len(history.records))).round())
     return {
-        "settings": asdict(trained.posterior.settings),
+        "settings": asdict(trained.network.settings),
         "steps": history.steps,
         "seconds": history.seconds,
         "skipped": history.skipped,
         "sizes": trained.sizes,
-        "score": "symmetric KL" if trained.posterior.runtime.example.has_density else "-log q",
+        "score": "symmetric KL" if trained.network.runtime.example.has_density else "-log q",
         "curve": [asdict(history.records[int(k)]) for k in kept],
     }
 
@@ -145,7 +145,7 @@ def _on_simulations(
         answers["checked"] = answerer(take(table, np.arange(min(checked, len(table.ids)))), False, simulations.truth)
         bar.update()
         log_evidence = answers["checked"].columns["log_evidence"]
-        found["divergences"] = divergences(answerer.trained.posterior, simulations, log_evidence)
+        found["divergences"] = divergences(answerer.trained.network, simulations, log_evidence)
         found["answers"] = describe_outcomes(answers["flow"], answers["checked"])
     else:
         found["unused_information"] = unused_information(table, answers["flow"].ranks)

@@ -22,7 +22,7 @@ KIND = "guide"
 
 def to_saved(trained: Trained) -> Saved:
     """All that ``from_saved`` needs to rebuild the guide, and nothing of the table that it was trained on."""
-    network, settings = trained.posterior, trained.posterior.settings
+    network, settings = trained.network, trained.network.settings
     compilation, mask = network.runtime.compilation, network.runtime.at(network.reference).mask
     random_seed = settings.seed if settings.mask == "random" else None
     wiring_header, tables = wiring.encode(

@@ -38,7 +38,7 @@ _MOST_STRAYS = {"staged": 0.12, "ffjord": 0.0}  # a bounded velocity cannot fetc
 class Trained:
     """``sizes`` is the range of each size that training covered."""
 
-    posterior: GuideNetwork
+    network: GuideNetwork
     sizes: dict[str, tuple[int, int]]
     history: History
     simulations: int

@@ -29,21 +29,21 @@ class _Drawn(pyro.distributions.Delta):  # type: ignore[misc]
 class PyroGuide(Exported):
     """The sites' densities add up to log q(latents | data), or with augmenting dimensions a to log q(z, a) / r(a)."""
 
-    def __init__(self, posterior: GuideNetwork, binder: Binder, data: "Data | None", columns: Headings | None) -> None:
+    def __init__(self, network: GuideNetwork, binder: Binder, data: "Data | None", columns: Headings | None) -> None:
         super().__init__(binder, data, columns)
-        self._posterior = posterior
+        self._network = network
         self._latest: tuple[object, Context] | None = None
 
     @torch.no_grad()
     def __call__(self, data: "Data | None" = None, /, **arrays: Any) -> dict[str, Tensor]:
-        group, posterior = self._data_set(data, arrays), self._posterior
+        group, network = self._data_set(data, arrays), self._network
         context = self._context(group)
         instance, nodes = context.indices.instance, len(context.indices)
-        standard = pyro.distributions.Normal(group.data.new_zeros(nodes * posterior.flow.copies), 1.0).to_event(1)
+        standard = pyro.distributions.Normal(group.data.new_zeros(nodes * network.flow.copies), 1.0).to_event(1)
         noise = pyro.sample("flow.noise", standard, infer={"is_auxiliary": True})
         batch, noise = noise.shape[:-1], as_draws(noise)
         try:
-            u, log_q = posterior.transport(noise, context)
+            u, log_q = network.transport(noise, context)
         except SolverError as error:
             raise SccnfError(f"the flow cannot be integrated for this data set: {error}") from error
         results = batched(instance, instance.results(u[:nodes], group.data), batch)
@@ -67,5 +67,5 @@ class PyroGuide(Exported):
             raise SccnfError("a guide needs the data set's observations")
         key = (group.signature, group.data.cpu().numpy().tobytes())
         if self._latest is None or self._latest[0] != key:
-            self._latest = key, self._posterior.condition(self._posterior.prepare(group.signature, group.data))
+            self._latest = key, self._network.condition(self._network.prepare(group.signature, group.data))
         return self._latest[1]

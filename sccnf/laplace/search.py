@@ -11,11 +11,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from sccnf.backends.batching import select
 from sccnf.backends.target import Target
-from sccnf.laplace import scoring
+from sccnf.laplace.climbs import climb, in_other_states, toward_the_data
 from sccnf.laplace.components import MODE, Landmarks
 from sccnf.laplace.curvature import Curvature, information_of, sparsity_of
+from sccnf.laplace.hills import unexplained
 from sccnf.laplace.profiles import trace_profiles
 from sccnf.laplace.roles import global_nodes, is_separable, scan_groups
 from sccnf.laplace.scans import BOTH, LIKELIHOOD, POSTERIOR, Choice, Grid, scan
@@ -38,20 +38,13 @@ _PRIOR_DRAWS = 64  # give its quartiles to about a sixth of its sd
 _CANDIDATES = 4  # for each start, of which the first with any density is taken
 _WIDENING = 3.0  # of the prior, for most starts; scans reach further
 _VAGUE = 10.0  # a prior this wide in unconstrained space may have an absurd median, so 0 is tried too
-_ITERATIONS, _MORE_ITERATIONS = 40, 200
-_WORTH_GOING_ON = 15.0  # nats below the highest end
-_FAINT_PRIOR = 1e-10
 _FIRST_GRID, _REFINEMENT, _FINEST_GRID = 64, 8, 32_768
 _MOST_SCAN_WORK = 1e8  # elements for one scan of one data set: about a tenth of a second
-_MOST_LANDMARKS = 16_384
 _ENOUGH_FOR_NESTING = 1024  # landmarks. Ridges that take more are very thin, and a nested proposal needs no map of them
 _TRACED_IN_TURN, _MOST_TRACED = 3, 32  # modes in each round; any more are traced together
 _WORTH_TRACING, _WORTH_A_ROUND, _WORTH_KEEPING = 1e-3, 1e-4, 1e-12  # shares of the mass
 _MANY_MODES = 0.4  # of a round's climbs: if more end in new places, however low, a higher one may be unseen
 _WINDING = 24  # points on one latent's profiles. A Gaussian has 8; a far longer ridge is seldom the only one
-_SAME_PLACE, _SAME_HEIGHT = 2.0, 2.0  # squared standard deviations, and nats
-_VALLEY = 10.0  # nats; a chord of a curved ridge may dip by a few
-_ON_A_PROFILE = 6.0  # the same; between two of its points, a ridge bends away from their Gaussians
 
 
 @dataclass(frozen=True)
@@ -129,7 +122,7 @@ class _Search:
         """The new landmarks, which data sets should go on, and which of their (colours, sets) ``grids`` are coarse."""
         sets, starts = len(self.target), [self._dispersed(size.starts), *extra]
         known_modes = known[known.traced == MODE]
-        ends = self._unexplained(self._climb(torch.cat(starts, 1)), known)
+        ends = unexplained(self.target, self._climb(torch.cat(starts, 1)), known)
         peaks, is_crowded = self._scan_and_climb(Landmarks.joined([known_modes, ends]), size, grids)
         ends = Landmarks.joined([ends, peaks])
         new, profiles = self._explore(ends, known, size)
@@ -158,16 +151,16 @@ class _Search:
             return replace(found, owner=best.owner[found.owner])
 
         if len(best) and information_of(self.target.instance.density, for_search=True).by_states:
-            ends = Landmarks.joined([ends, climbed(own._in_other_states(best.centre, size.starts))])
+            ends = Landmarks.joined([ends, climbed(in_other_states(own.target, own.spread, best.centre, size.starts))])
         if not size.sweeps or not len(best) or not len(nodes) or self.target.nodes == 1:
-            return self._trace(self._unexplained(ends, known), known)
+            return self._trace(unexplained(self.target, ends, known), known)
 
         swept = sweep(own.target, best, own.centre, own.spread, nodes, size.sweeps)
         ends = Landmarks.joined([ends, climbed(*swept.peaks())])
-        new, profiles = self._trace(self._unexplained(ends, known), known)
+        new, profiles = self._trace(unexplained(self.target, ends, known), known)
         known = Landmarks.joined([known, new, profiles])
         ends = climbed(*swept.highest_beyond(known.of_sets(best.owner, len(self.target))))
-        more, their_profiles = self._trace(self._unexplained(ends, known), known)
+        more, their_profiles = self._trace(unexplained(self.target, ends, known), known)
         return Landmarks.joined([new, more]), Landmarks.joined([profiles, their_profiles])
 
     def _traced_nodes(self) -> Tensor:
@@ -176,25 +169,11 @@ class _Search:
     def _of(self, sets: Tensor, *names: object) -> "_Search":
         return _Search(self.target[sets].fork(*names), self.centre[:, sets], self.spread[:, sets])
 
-    def _in_other_states(self, mode: Tensor, most: int) -> Tensor:
-        """Where climbs from a mode end, with the discrete latents held at each of at ``most`` joint states."""
-        enumeration = self.target.instance.density.enumeration
-        assert enumeration is not None
-        count, values = min(most, enumeration.combinations), self.target.instance.tensor(enumeration.values.T)
-        levels = (torch.arange(count, device=mode.device)[:, None] + self.target.uniforms(1, 1)[0]) / count
-        inputs = {"u": mode[:, None], "discrete": values[:, (levels * enumeration.combinations).long()]}
-        fixed = {"spread": self.spread, "iterations": mode.new_tensor([_ITERATIONS]), "power": mode.new_ones(1)}
-        return self.target.rough.run(scoring.climb_in_state, inputs, fixed)["centre"]
-
     def plain_starts(self) -> Tensor:
         """The prior's median; the same with 0 where it is vague; and the likelihood's own mode, however far out."""
         is_vague = (self.spread > _VAGUE) & (self.centre.abs() < 2 * self.spread)
         plain = torch.stack([self.centre, self.centre.masked_fill(is_vague, 0)], 1)
-        numbers = {"iterations": plain.new_tensor([_ITERATIONS // 4]), "power": plain.new_tensor([_FAINT_PRIOR])}
-        of_data = self.target.rough.run(scoring.climb, {"u": plain[:, 1:]}, {"spread": self.spread, **numbers}, True)[
-            "centre"
-        ]
-        return torch.cat([plain, of_data], 1)
+        return torch.cat([plain, toward_the_data(self.target, self.spread, plain[:, 1:])], 1)
 
     def _dispersed(self, count: int) -> Tensor:
         """Prior draws, most of them moved outward. Any possible one will do: the densest would favour a large basin."""
@@ -210,38 +189,7 @@ class _Search:
         """From (nodes, starts, sets). Climbs that never find any density are dropped."""
         exists = torch.ones_like(u[0], dtype=torch.bool) if exists is None else exists
         owner, start = exists.T.nonzero(as_tuple=True)
-        return self._climb_from(u[:, start, owner], owner)
-
-    def _climb_from(self, u: Tensor, owner: Tensor) -> Landmarks:
-        """From (nodes, starts), each with its data set."""
-        if not len(owner):
-            return Landmarks.none(self.target)
-        found = self._run_climbs(u, owner, _ITERATIONS)
-        # A climb that stalls on a thin ridge understates its hill, so the high ones go on.
-        highest = u.new_full((len(self.target),), -math.inf).scatter_reduce(0, owner, found["log_prob"], "amax")
-        is_high = found["log_prob"] > highest[owner] - _WORTH_GOING_ON
-        if len(stalled := (is_high & (found["is_unfinished"] != 0)).nonzero()[:, 0]):
-            for key, x in self._run_climbs(found["centre"][:, stalled], owner[stalled], _MORE_ITERATIONS).items():
-                found[key][..., stalled] = x
-        centre, variances, slopes, log_prob = (found[key] for key in ("centre", "variances", "slopes", "log_prob"))
-        log_mass = log_prob + 0.5 * (2 * math.pi * variances).log().sum(0)
-        ends = Landmarks(
-            centre,
-            variances,
-            slopes,
-            torch.zeros_like(centre),
-            owner,
-            log_prob,
-            log_mass,
-            torch.full_like(owner, MODE),
-            owner < 0,
-        )
-        return ends[log_mass.isfinite()]
-
-    def _run_climbs(self, u: Tensor, owner: Tensor, iterations: int) -> dict[str, Tensor]:
-        fixed = {"spread": select(self.spread, owner), "iterations": u.new_tensor([iterations]), "power": u.new_ones(1)}
-        found = self.target.rough[owner].run(scoring.climb, {"u": u[:, None]}, fixed, True)
-        return {key: x[..., 0, :] for key, x in found.items()}
+        return climb(self.target, self.spread, u[:, start, owner], owner)
 
     def _scan_and_climb(self, modes: Landmarks, size: Round, grids: Tensor) -> tuple[Landmarks, Tensor]:
         """Scan from the heaviest modes, and from points of the prior: a poor mode may have switched a latent off."""
@@ -254,7 +202,7 @@ class _Search:
             sets: Tensor, name: object, base: Tensor, grid: Grid, shades: Tensor, choice: Choice
         ) -> None:
             peaks = scan(self.target[sets].fork(name, grid.points), base, grid, shades, choice)
-            found.append(self._climb_from(peaks.u, sets[peaks.owner]))
+            found.append(climb(self.target, self.spread, peaks.u, sets[peaks.owner]))
             if grid.growth is None:
                 is_crowded[:, sets] |= peaks.is_crowded
 
@@ -264,17 +212,16 @@ class _Search:
                 scan_and_climb(sets[places], name, base[:, places], grid, shades, choice)
 
         # Away from a mode, every climb settles the linear nodes anyway, and their peaks would crowd out the others'.
-        by_node = Choice(
-            LIKELIHOOD, grids.new_tensor(scan_groups(self.target.instance)), max(1, size.peaks // 8), False
-        )
+        groups = grids.new_tensor(scan_groups(self.target.instance))
+        by_node = Choice(LIKELIHOOD, groups, max(1, size.peaks // 8), is_mode=False)
         for number, base in enumerate(self._strata(max(2, size.bases)).unbind(1)):
             over_the_prior(everyone, ("prior", number), base, by_node)
         for rank in range(size.bases):
             bases = modes[ranks == rank]
             bases = bases[bases.owner.argsort()]
-            over_the_prior(bases.owner, ("mode", rank), bases.centre, Choice(BOTH, as_one, size.peaks, True))
+            over_the_prior(bases.owner, ("mode", rank), bases.centre, Choice(BOTH, as_one, size.peaks, is_mode=True))
             # So near a mode, a peak of the likelihood would be that same hill without the prior.
-            nearby = Choice(POSTERIOR, as_one, size.peaks, True)
+            nearby = Choice(POSTERIOR, as_one, size.peaks, is_mode=True)
             for places, grid in Grid.around(bases.centre, bases.variances.sqrt(), self.spread[:, bases.owner]):
                 scan_and_climb(bases.owner[places], ("around", rank), grid.origin, grid, every_shade, nearby)
         return Landmarks.joined(found), is_crowded
@@ -286,62 +233,6 @@ class _Search:
         """
         ranks = self.target.fork("strata").uniforms(self.target.nodes, count).argsort(1)
         return self.centre[:, None] + self.spread[:, None] * torch.special.ndtri((ranks.double() + 0.5) / count)
-
-    def _unexplained(self, ends: Landmarks, known: Landmarks, among_ends: bool = True) -> Landmarks:
-        """The ends that share no hill with a Gaussian of about their height or more: a known one, or a higher end's."""
-        if among_ends:
-            ends = self._without_repeats(ends)
-        everything = Landmarks.joined([known, ends]) if among_ends else known
-        if not len(ends) or not len(everything):
-            return ends
-        sets, explainers = len(self.target), torch.full_like(ends.owner, -1)
-        ranks, numbers = ends.ranks(ends.log_prob, sets), torch.arange(len(ends), device=explainers.device)
-        widest = int(ranks.max()) + 1
-        own = ranks.new_full((widest, sets), -1).index_put_((ranks, ends.owner), numbers)
-        for chosen, table in everything.tables(
-            sets, everything.log_prob, _MOST_LANDMARKS, widest + ends.slopes[..., 0].numel()
-        ):
-            places = own[:, chosen]
-            places = places[: int((places >= 0).sum(0).max())]
-            if not len(places):
-                continue
-            others, points = everything.at(table), ends.at(places)
-            distances = others.squared_distances(self.target, points.centre)
-            reach = torch.where(others.traced == MODE, _SAME_PLACE, _ON_A_PROFILE)[:, None]
-            is_near = distances < reach + 0.1 * self.target.nodes  # climbs stop short in each direction
-            rival = (table - len(known))[:, None]
-            is_known = (rival < 0) & (others.log_prob[:, None] > points.log_prob - _SAME_HEIGHT)
-            is_higher = (rival >= 0) & (ranks[rival.clamp(min=0)] < ranks[places])
-            nearest, slot = distances.masked_fill(~(is_near & (is_known | is_higher)), math.inf).min(0)
-            is_explained = nearest.isfinite() & (places >= 0)
-            explainers[places[is_explained]] = table.gather(0, slot)[is_explained]
-        explained = (explainers >= 0).nonzero()[:, 0]
-        explained = explained[ends.owner[explained].argsort(stable=True)]
-        is_new = explainers < 0
-        is_new[explained] = self._has_valley(everything[explainers[explained]], ends[explained])
-        return ends[is_new]
-
-    def _without_repeats(self, ends: Landmarks) -> Landmarks:
-        """Most climbs end at their data set's highest point. This drops those quickly, with no table of all pairs."""
-        if not len(ends):
-            return ends
-        ends = ends[ends.owner.argsort(stable=True)]
-        is_highest = ends.ranks(ends.log_prob, len(self.target)) == 0
-        highest = ends.owner.new_zeros(len(self.target)).index_copy(
-            0, ends.owner[is_highest], is_highest.nonzero()[:, 0]
-        )
-        best = ends[highest[ends.owner]]
-        is_near = ((ends.centre - best.centre).square() / best.variances).sum(0) < _SAME_PLACE
-        return ends[is_highest | ~is_near | self._has_valley(best, ends)]
-
-    def _has_valley(self, first: Landmarks, second: Landmarks) -> Tensor:
-        """Halfway between each pair, along the first one's bend. At a fold a Gaussian is far wider than its hill."""
-        if not len(first):
-            return first.is_held_out
-        along = (second.centre - first.centre).gather(0, first.traced.clamp(min=0)[None])
-        middle = (first.centre + second.centre) / 2 - first.bend * along.square() / 4
-        log_prob = self.target.rough[second.owner].log_joint(middle[:, None])[0]
-        return log_prob < torch.minimum(first.log_prob, second.log_prob) - _VALLEY
 
     def _trace(self, new: Landmarks, known: Landmarks) -> tuple[Landmarks, Landmarks]:
         """Trace the heaviest new modes in turn. An end that lies on a profile was a climb that stalled on its ridge."""
@@ -361,11 +252,11 @@ class _Search:
             done.append(new[is_next])
             done[-1] = done[-1][done[-1].owner.argsort()]
             traced, higher = trace_profiles(self.target, self.spread, done[-1], total, nodes)
-            new = self._unexplained(new[~is_next], traced, among_ends=False)
+            new = unexplained(self.target, new[~is_next], traced, among_ends=False)
             if len(higher):
                 higher = higher[higher.owner.argsort(stable=True)]
-                ends = self._climb_from(higher.centre, higher.owner)
-                ends = self._unexplained(ends, Landmarks.joined([known, *done, *profiles, new]))
+                ends = climb(self.target, self.spread, higher.centre, higher.owner)
+                ends = unexplained(self.target, ends, Landmarks.joined([known, *done, *profiles, new]))
                 new = Landmarks.joined([new, ends])
             profiles.append(traced)
         return Landmarks.joined([*done, new]), Landmarks.joined(profiles)

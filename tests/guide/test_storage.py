@@ -63,10 +63,10 @@ def assert_is_wired_as_released(guide, name):
     for k in sorted({key.split()[0] for key in stored}):
         values = {key.split()[2]: stored[key] for key in stored if key.startswith(f"{k} values")}
         if f"{k} mask" in stored:
-            mask = guide._posterior.runtime.at(bind_values(guide._binder, values, with_latents=True).signature).mask
+            mask = guide._network.runtime.at(bind_values(guide._binder, values, with_latents=True).signature).mask
             np.testing.assert_array_equal(mask.latents, stored[f"{k} latents"])
             np.testing.assert_array_equal(mask.matrix(), stored[f"{k} mask"])
-            wiring = guide._posterior.layout.wire(mask)
+            wiring = guide._network.layout.wire(mask)
             for table in ("families", "parents", "neighbours", "direct", "direct_slots"):
                 np.testing.assert_array_equal(getattr(wiring, table), stored[f"{k} wiring {table}"], table)
         # The networks run in float32.
@@ -95,7 +95,7 @@ def test_stored_wiring_needs_none_of_the_heuristics_that_made_it(name, tmp_path,
 
 
 def test_the_stored_clique_is_large_enough_to_show_the_limit_on_refreshing(tmp_path):
-    network = sccnf.load(unpacked("clique.sccnf", tmp_path))._posterior
+    network = sccnf.load(unpacked("clique.sccnf", tmp_path))._network
     stored = network.runtime.at(network.reference).mask.inverse.continuous
     for limit in (32, 128):
         other = replace(network.runtime.compilation, elimination=Elimination(limit))
@@ -190,7 +190,7 @@ def test_small_tables_with_other_values_give_the_same_scalers(sets):
         {"x": [48.0, 49.0][:sets], "y": [31.0, 31.5][:sets]},
         {"x": [50.0, 48.5][:sets], "y": [-12.0, 3.0][:sets]},
     ]
-    first, second = (sccnf.train(model, data=x, steps=0, start="anchor")._posterior.preparation for x in tables)
+    first, second = (sccnf.train(model, data=x, steps=0, start="anchor")._network.preparation for x in tables)
     torch.testing.assert_close(first.state_dict(), second.state_dict())
 
 
@@ -198,7 +198,7 @@ def test_the_linear_start_has_no_slope_that_records_an_input():
     model = sccnf.compile_source("input x[3]\nmu ~ Normal(0, 1)\nobserve y ~ Normal(mu + sum(x), 1)")
     for inputs in ([[3.0, 5, 7]], [[3.0, 5, 7], [4, 2, 9]], [[3.0, 5, 7]] * 20):
         table = {"x": np.array(inputs), "y": np.full(len(inputs), 15.0)}
-        start = sccnf.train(model, data=table, steps=0, start="least-squares")._posterior.preparation.least_squares
+        start = sccnf.train(model, data=table, steps=0, start="least-squares")._network.preparation.least_squares
         assert start.coefficients.count_nonzero() == 2  # the slope on y, and the intercept
 
 
@@ -207,7 +207,7 @@ def test_rounded_scalers_still_standardise_odd_units_under_a_vague_prior():
     rng = np.random.default_rng(0)
     t = 1.7e9 + rng.uniform(0, 1e5, (1, 50))
     y = 1e-7 * (t - 1.7e9) + rng.normal(0, 1e-3, t.shape)
-    scaler = sccnf.train(model, data={"t": t, "y": y}, steps=0)._posterior.preparation.rows[-1]
+    scaler = sccnf.train(model, data={"t": t, "y": y}, steps=0)._network.preparation.rows[-1]
     standard = scaler(torch.tensor(np.concatenate([y, t])))
     assert (standard.mean(1).abs() < 1).all() and (standard.std(1) > 0.3).all() and (standard.std(1) < 3).all()
 

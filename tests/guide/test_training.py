@@ -109,7 +109,7 @@ def test_the_same_seed_and_steps_give_the_same_file(flow, tmp_path):
     for seed in (1, 1, 2):
         torch.rand(seed + len(weights))
         guide = sccnf.train(model, steps=6, flow=flow, seed=seed)
-        weights.append(torch.cat([x.flatten() for x in guide._posterior.parameters()]))
+        weights.append(torch.cat([x.flatten() for x in guide._network.parameters()]))
     assert torch.equal(weights[0], weights[1]) and not torch.equal(weights[0], weights[2])
 
 

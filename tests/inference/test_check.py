@@ -50,7 +50,7 @@ def line():
 
 def distorted(guide, shift, scale):
     """Move and stretch the noise of this guide."""
-    flow = guide._posterior.flow
+    flow = guide._network.flow
     forwards, backwards = flow.from_noise, flow.to_noise
 
     def from_noise(noise, context):
@@ -157,7 +157,7 @@ def test_every_kind_of_exact_guide_passes(source, options, tested):
     guide = trained(source, **options)
     if "augment" in options:  # an untrained ffjord equals its start only without its random weights and their score
         guide.history.records.clear()
-        for weights in (*guide._posterior.flow.parameters(), *guide._posterior.conditioning.parameters()):
+        for weights in (*guide._network.flow.parameters(), *guide._network.conditioning.parameters()):
             weights.zero_()
     report = guide.check(options.get("data", {"y": 0, "z": 1} if "z" in source.split() else None), simulations=160)
     found = report.as_dict()
