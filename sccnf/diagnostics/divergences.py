@@ -1,7 +1,7 @@
 """The forward, backward and symmetric KL between the flow and the posterior, on simulations.
 
 With w = log p(z, x) - log q(z | x), they are E_p w - log p(x), log p(x) - E_q w, and the sum. Choosing by weight
-among the true z and some draws of q gives another exact network draw, so the weighted mean of w over them all
+among the true z and some draws of q gives another exact posterior draw, so the weighted mean of w over them all
 is unbiased for E_p w, and far less noisy than w(z). The evidence comes from the checked answers.
 """
 
