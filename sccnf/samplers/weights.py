@@ -14,6 +14,7 @@ HIGHEST_K_HAT = 0.7
 # The tail has visibly ended if this many of the largest weights lie within this factor. A Pareto fit then describes
 # their bumps. For a true shape of 0.7 that happens once in a thousand times.
 _PLATEAU, _NO_TAIL = 16, 2.0
+_NEGLIGIBLE = 1e-10  # of the largest weight. Such a draw has no mass, but at 1e100 it would decide an sd
 _HEAVY = 0.5  # the shape from which weights have no variance
 
 
@@ -55,7 +56,7 @@ def weigh(log_weights: Tensor, u: Tensor | None = None) -> Weights:
     plateau = largest[:_PLATEAU]
     is_flat = (threshold > 1 / _NO_TAIL) | ((plateau[-1] > 1 / _NO_TAIL) & ~(k_hat <= _HEAVY))
     smoothed = torch.where(smoothed.isfinite().all(0) & ~is_flat & (threshold > 0), smoothed, tail)
-    weights = raw.scatter(0, places[:-1].flip(0), smoothed)
+    weights = raw.scatter(0, places[:-1].flip(0), smoothed).masked_fill_(raw < _NEGLIGIBLE, 0)
     k_hat = k_hat.nan_to_num(math.inf, math.inf)
     k_hat = torch.where(
         is_flat, torch.minimum(k_hat, (plateau[:-1] / plateau[-1]).log().mean(0)), k_hat

@@ -264,3 +264,10 @@ def test_weighted_summaries_match_numpy():
     np.testing.assert_allclose(
         found, [np.average(x, weights=w), np.cov(x, aweights=w) ** 0.5, *quantiles], rtol=0, atol=1e-6
     )
+
+
+def test_a_far_draw_without_mass_does_not_decide_an_sd():
+    values = torch.randn(1, 1024, 1, dtype=torch.float64)
+    log_weights = torch.zeros(1024, 1, dtype=torch.float64)
+    values[0, 0], log_weights[0] = 1e100, -300
+    assert summarise(values, weigh(log_weights).normalised)[0, 0, 1] == pytest.approx(values[0, 1:].std(), rel=1e-9)
