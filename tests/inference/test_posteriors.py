@@ -270,4 +270,5 @@ def test_a_far_draw_without_mass_does_not_decide_an_sd():
     values = torch.randn(1, 1024, 1, dtype=torch.float64)
     log_weights = torch.zeros(1024, 1, dtype=torch.float64)
     values[0, 0], log_weights[0] = 1e100, -300
-    assert summarise(values, weigh(log_weights).normalised)[0, 0, 1] == pytest.approx(values[0, 1:].std(), rel=1e-9)
+    sd = summarise(values, weigh(log_weights).normalised)[0, 0, 1].item()
+    assert sd == pytest.approx(values[0, 1:].std().item(), rel=1e-9)
