@@ -8,11 +8,12 @@ from torch import Tensor
 from sccnf.backends.batching import select
 from sccnf.backends.target import Target
 from sccnf.laplace import scoring
-from sccnf.laplace.components import MODE, Landmarks
+from sccnf.laplace.components import MODE, STATE, Landmarks
 
 _ITERATIONS, _MORE_ITERATIONS = 40, 200
 _WORTH_GOING_ON = 15.0  # nats below the highest end
 _FAINT_PRIOR = 1e-10
+_MOST_STATES = 32
 
 
 def climb(target: Target, spread: Tensor, u: Tensor, owner: Tensor) -> Landmarks:
@@ -49,14 +50,26 @@ def toward_the_data(target: Target, spread: Tensor, u: Tensor) -> Tensor:
     return target.rough.run(scoring.climb, {"u": u}, _settings(spread, _ITERATIONS // 4, _FAINT_PRIOR), True)["centre"]
 
 
-def in_other_states(target: Target, spread: Tensor, mode: Tensor, most: int) -> Tensor:
-    """Where climbs from a mode end, with the discrete latents held at each of at ``most`` joint states."""
+def in_other_states(target: Target, spread: Tensor, mode: Tensor, most: int) -> dict[str, Tensor]:
+    """The ends of climbs from a mode, with the discrete latents held at each of at ``most`` joint states."""
     enumeration = target.instance.density.enumeration
     assert enumeration is not None
     count, values = min(most, enumeration.combinations), target.instance.tensor(enumeration.values.T)
     levels = (torch.arange(count, device=mode.device)[:, None] + target.uniforms(1, 1)[0]) / count
     inputs = {"u": mode[:, None], "discrete": values[:, (levels * enumeration.combinations).long()]}
-    return target.rough.run(scoring.climb_in_state, inputs, _settings(spread, _ITERATIONS))["centre"]
+    return target.rough.run(scoring.climb_in_state, inputs, _settings(spread, _ITERATIONS))
+
+
+def state_landmarks(target: Target, spread: Tensor, mode: Tensor) -> Landmarks:
+    """Each state's own Gaussian. A light, wide one is only a shoulder of the sum, but may hold much of a variance."""
+    found = in_other_states(target, spread, mode, _MOST_STATES)
+    owner = target.everyone().repeat(len(found["log_prob"]))
+    centre, variances, slopes = (found[name].flatten(-2) for name in ("centre", "variances", "slopes"))
+    log_mass = found["log_prob"].flatten() + 0.5 * (2 * math.pi * variances).log().sum(0)
+    log_prob = target.rough.log_joint(found["centre"]).flatten()
+    traced = torch.full_like(owner, STATE)
+    ends = Landmarks(centre, variances, slopes, torch.zeros_like(centre), owner, log_prob, log_mass, traced, owner < 0)
+    return ends[log_mass.isfinite()]
 
 
 def _settings(spread: Tensor, iterations: int, prior_power: float = 1.0) -> dict[str, Tensor]:

@@ -18,7 +18,7 @@ from sccnf.compiler.ir.sparse import Sparsity
 from sccnf.devices import add_at
 from sccnf.laplace.curvature import sparsity_of
 
-MODE = -1  # in place of a traced node
+MODE, STATE = -1, -2  # in place of a traced node
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,8 @@ class Landmarks(Gaussians):
         owner: The data set of each.
         log_prob: The log joint density at its centre.
         log_mass: The log of the evidence that it stands for, by Laplace's approximation.
-        traced: The node on whose profile it lies, or ``MODE``. Each node's profiles cover the posterior once.
+        traced: The node on whose profile it lies, or ``MODE``, or ``STATE`` for the mode in one state of the discrete
+            latents. Each node's profiles cover the posterior once, and so do the states.
         is_held_out: It tests proposals, but is no part of them: its mode's Gaussian already covers it, or it was
             found by a search's last round, which so shows whether the others were enough.
     """

@@ -149,9 +149,9 @@ def climb(density: Density, given: Arrays, for_search: bool = False) -> Arrays:
 
 
 def climb_in_state(density: Density, given: Arrays) -> Arrays:
-    """The `centre` at which a search's ``climb`` ends if the `discrete` latents are held at these values."""
+    """A search's ``climb`` with the `discrete` latents held at these values."""
     data = fn.concatenate([given["data"], given["discrete"]])
-    return {"centre": climb(density.pinned(), {**given, "data": data}, for_search=True)["centre"]}
+    return climb(density.pinned(), {**given, "data": data}, for_search=True)
 
 
 def correct(density: Density, given: Arrays) -> Arrays:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from sccnf.backends.target import Target
-from sccnf.laplace.climbs import climb, in_other_states, toward_the_data
+from sccnf.laplace.climbs import climb, in_other_states, state_landmarks, toward_the_data
 from sccnf.laplace.components import MODE, Landmarks
 from sccnf.laplace.curvature import Curvature, information_of, sparsity_of
 from sccnf.laplace.hills import unexplained
@@ -93,8 +93,19 @@ def survey(target: Target, hints: Sequence[Tensor], rounds: tuple[Round, ...] = 
         is_unfinished[active] = goes_on | is_refined
         active = active[goes_on | is_refined]
         is_simple[active] = False
+    if len(found) and information_of(target.instance.density, for_search=True).by_states:
+        best = _heaviest_modes(found, sets)
+        states = state_landmarks(target[best.owner].fork("states"), spread[:, best.owner], best.centre)
+        found = Landmarks.joined([found, replace(states, owner=best.owner[states.owner])])
     is_kept = found.log_mass > found.log_total(sets)[found.owner] + math.log(_WORTH_KEEPING)
     return Survey(found[is_kept], centre, spread, is_simple, is_unfinished)
+
+
+def _heaviest_modes(landmarks: Landmarks, sets: int) -> Landmarks:
+    """One for each data set that has any, in their order."""
+    modes = landmarks[landmarks.traced == MODE]
+    best = modes[modes.ranks(modes.log_mass, sets) == 0]
+    return best[best.owner.argsort()]
 
 
 def _prior_scale(target: Target) -> tuple[Tensor, Tensor]:
@@ -141,9 +152,7 @@ class _Search:
 
     def _explore(self, ends: Landmarks, known: Landmarks, size: Round) -> tuple[Landmarks, Landmarks]:
         """Sweep and switch discrete states from each data set's heaviest mode. Returns the new modes and profiles."""
-        modes, nodes = Landmarks.joined([known[known.traced == MODE], ends]), self._traced_nodes()
-        best = modes[modes.ranks(modes.log_mass, len(self.target)) == 0]
-        best = best[best.owner.argsort()]
+        best, nodes = _heaviest_modes(Landmarks.joined([known, ends]), len(self.target)), self._traced_nodes()
         own = self._of(best.owner, "best")
 
         def climbed(u: Tensor, exists: Tensor | None = None) -> Landmarks:
@@ -151,7 +160,9 @@ class _Search:
             return replace(found, owner=best.owner[found.owner])
 
         if len(best) and information_of(self.target.instance.density, for_search=True).by_states:
-            ends = Landmarks.joined([ends, climbed(in_other_states(own.target, own.spread, best.centre, size.starts))])
+            ends = Landmarks.joined(
+                [ends, climbed(in_other_states(own.target, own.spread, best.centre, size.starts)["centre"])]
+            )
         if not size.sweeps or not len(best) or not len(nodes) or self.target.nodes == 1:
             return self._trace(unexplained(self.target, ends, known), known)
 

@@ -124,7 +124,7 @@ def lies_beyond(landmarks: Landmarks, u: Tensor) -> Tensor:
     sets, owner = u.shape[-1], landmarks.owner
     is_outside = (landmarks.centre < select(u.amin(1), owner)) | (landmarks.centre > select(u.amax(1), owner))
     # In a funnel, the other nodes of a profile's point may be far from any that are typical there.
-    is_outside = torch.where(landmarks.traced == MODE, False, is_outside.gather(0, landmarks.traced.clamp(min=0)[None]))
+    is_outside = torch.where(landmarks.traced <= MODE, False, is_outside.gather(0, landmarks.traced.clamp(min=0)[None]))
     mass = (landmarks.log_mass - landmarks.log_total(sets)[owner]).exp()
     return _worst(is_outside * mass, owner, landmarks.traced, sets) > _MOST_LOST_MASS
 
