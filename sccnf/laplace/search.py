@@ -34,6 +34,7 @@ class Round:
 
 
 ROUNDS = (Round(8, 1, 8, 6), Round(32, 2, 16, 32), Round(64, 4, 64, 64), Round(64, 4, 128, 0), Round(64, 4, 128, 0))
+_MOST_SWITCHED = 8  # modes of a data set
 _PRIOR_DRAWS = 64  # give its quartiles to about a sixth of its sd
 _CANDIDATES = 4  # for each start, of which the first with any density is taken
 _WIDENING = 3.0  # of the prior, for most starts; scans reach further
@@ -150,8 +151,20 @@ class _Search:
         is_winding = lengths.view(-1, sets).amax(0) > _WINDING
         return Landmarks.joined([new, profiles]), has_rivals | has_many | is_winding | ~total.isfinite(), is_crowded
 
+    def _switch_states(self, ends: Landmarks, known: Landmarks, size: Round) -> list[Landmarks]:
+        """Climb in other discrete states from each of the heaviest modes: each may have its own twins there."""
+        modes = Landmarks.joined([known[known.traced == MODE], unexplained(self.target, ends, known)])
+        ranks, found = modes.ranks(modes.log_mass, len(self.target)), []
+        for rank in ranks[ranks < _MOST_SWITCHED].unique().tolist():
+            starts = modes[ranks == rank]
+            own = self._of(starts.owner, f"states {rank}")
+            u = in_other_states(own.target, own.spread, starts.centre, size.starts)["centre"]
+            climbed = climb(own.target, own.spread, u.flatten(1), own.target.everyone().repeat(u.shape[1]))
+            found.append(replace(climbed, owner=starts.owner[climbed.owner]))
+        return found
+
     def _explore(self, ends: Landmarks, known: Landmarks, size: Round) -> tuple[Landmarks, Landmarks]:
-        """Sweep and switch discrete states from each data set's heaviest mode. Returns the new modes and profiles."""
+        """Switch discrete states, and sweep from each data set's heaviest mode. Returns the new modes and profiles."""
         best, nodes = _heaviest_modes(Landmarks.joined([known, ends]), len(self.target)), self._traced_nodes()
         own = self._of(best.owner, "best")
 
@@ -160,9 +173,7 @@ class _Search:
             return replace(found, owner=best.owner[found.owner])
 
         if len(best) and information_of(self.target.instance.density, for_search=True).by_states:
-            ends = Landmarks.joined(
-                [ends, climbed(in_other_states(own.target, own.spread, best.centre, size.starts)["centre"])]
-            )
+            ends = Landmarks.joined([ends, *self._switch_states(ends, known, size)])
         if not size.sweeps or not len(best) or not len(nodes) or self.target.nodes == 1:
             return self._trace(unexplained(self.target, ends, known), known)
 

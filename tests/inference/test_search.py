@@ -34,6 +34,20 @@ def test_each_state_of_a_discrete_latent_has_its_mode():
     assert log_evidences(source, 23 * T) == pytest.approx(special.logsumexp(by_state), abs=0.03)
 
 
+def test_each_mirror_image_has_a_mode_in_every_state():
+    source = "x ~ Cauchy(2, 1)\nk ~ Binomial(2, 0.3)\nobserve y ~ Normal((1 + k) * x**2 * t, 0.5)"
+    slopes, states = np.linspace(3e5, 8e5, 100), np.arange(3)[:, None]
+    # The likelihood is Gaussian in the slope, and so narrow that the slope's prior density is constant across it.
+    roots = np.sqrt(slopes / (1 + states))
+    priors = (stats.cauchy.pdf(roots, 2) + stats.cauchy.pdf(-roots, 2)) / (2 * (1 + states) * roots)
+    exact = np.log((stats.binom.pmf(states, 2, 0.3) * priors).sum(0) / np.linalg.norm(T))
+    exact += (len(T) - 1) * stats.norm.logpdf(0, 0, 0.5)
+    model = sccnf.compile_source(f"const t = {T.tolist()}\n{source}")
+    summary = sccnf.infer(model, {"y": slopes[:, None] * T}, draws=False).summary
+    assert (summary["verdict"] == "ok").all()
+    assert summary["log_evidence"].to_numpy() == pytest.approx(exact, abs=0.1)
+
+
 def test_a_mirror_image_that_is_close_beside_a_vague_prior_is_found():
     x = np.linspace(6.9, 7.1, 2001)
     terms = stats.norm.logpdf(49 * T, x[:, None] ** 2 * T, 0.05).sum(1) + np.log(x[1] - x[0])
