@@ -33,7 +33,7 @@ def climb(target: Target, spread: Tensor, u: Tensor, owner: Tensor) -> Landmarks
     if len(stalled := (is_high & (found["is_unfinished"] != 0)).nonzero()[:, 0]):
         for key, x in run(found["centre"][:, stalled], owner[stalled], _MORE_ITERATIONS).items():
             found[key][..., stalled] = x
-    log_mass = found["log_prob"] + 0.5 * (2 * math.pi * found["variances"]).log().sum(0)
+    log_mass = _log_mass(found)
     modes = Landmarks(
         **{name: found[name] for name in ("centre", "variances", "slopes", "log_prob")},
         bend=torch.zeros_like(u),
@@ -65,11 +65,16 @@ def state_landmarks(target: Target, spread: Tensor, mode: Tensor) -> Landmarks:
     found = in_other_states(target, spread, mode, _MOST_STATES)
     owner = target.everyone().repeat(len(found["log_prob"]))
     centre, variances, slopes = (found[name].flatten(-2) for name in ("centre", "variances", "slopes"))
-    log_mass = found["log_prob"].flatten() + 0.5 * (2 * math.pi * variances).log().sum(0)
+    log_mass = _log_mass(found).flatten()
     log_prob = target.rough.log_joint(found["centre"]).flatten()
     traced = torch.full_like(owner, STATE)
     ends = Landmarks(centre, variances, slopes, torch.zeros_like(centre), owner, log_prob, log_mass, traced, owner < 0)
     return ends[log_mass.isfinite()]
+
+
+def _log_mass(ends: dict[str, Tensor]) -> Tensor:
+    """Laplace's approximation to the log of the mass around each end."""
+    return ends["log_prob"] + 0.5 * (2 * math.pi * ends["variances"]).log().sum(0)
 
 
 def _settings(spread: Tensor, iterations: int, prior_power: float = 1.0) -> dict[str, Tensor]:

@@ -159,7 +159,7 @@ class _Search:
             starts = modes[ranks == rank]
             own = self._of(starts.owner, f"states {rank}")
             u = in_other_states(own.target, own.spread, starts.centre, size.starts)["centre"]
-            climbed = climb(own.target, own.spread, u.flatten(1), own.target.everyone().repeat(u.shape[1]))
+            climbed = own._climb(u)
             found.append(replace(climbed, owner=starts.owner[climbed.owner]))
         return found
 
